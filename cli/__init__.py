@@ -1,0 +1,1 @@
+"""The `epsilo` command: parse, call, print."""

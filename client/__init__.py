@@ -1,0 +1,1 @@
+"""The registry and its Flower `ClientApp`."""

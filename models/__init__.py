@@ -1,0 +1,1 @@
+"""The report coders, their loss and the saved model."""

@@ -1,0 +1,1 @@
+"""The coordinator and its Flower `ServerApp`."""

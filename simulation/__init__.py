@@ -1,0 +1,1 @@
+"""Virtual registries, sweeps over epsilon, generated reports and the trade-off report."""

@@ -1,0 +1,1 @@
+"""The study file, the public code lists and the error type."""
