@@ -1,0 +1,48 @@
+"""Counts of patients, labels and words, each bounded for a patient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+
+from ..records.patients import Grouping, Indices, Patients
+from .clipping import clip_factors
+from .noise import Vector
+
+
+@dataclass(frozen=True)
+class RowSum:
+    """The clipped sum of the rows of a matrix with one row for each patient."""
+
+    rows: csr_array
+
+    def __call__(self, patients: Indices, *, bound: float) -> Vector:
+        rows = self.rows[patients]
+        norms = torch.from_numpy(np.sqrt(rows.multiply(rows).sum(axis=1)))
+        return clip_factors(norms, bound=bound).numpy() @ rows
+
+
+def count_patients(grouping: Grouping) -> RowSum:
+    return RowSum(csr_array(np.ones((len(grouping), 1))))
+
+
+def count_labels(patients: Patients, sizes: Sequence[int]) -> RowSum:
+    """Count every code of the public lists, whose `sizes` are given, task after task.
+
+    A patient has one vote in each task, spread over their records.
+    """
+    records, tasks = np.nonzero(patients.labels >= 0)
+    columns = patients.labels[records, tasks] + np.cumsum([0, *sizes])[tasks]
+    owners = patients.grouping.owners[records]
+    votes = 1 / patients.grouping.sizes[owners]
+    return RowSum(csr_array((votes, (owners, columns)), (len(patients.grouping), sum(sizes))))
+
+
+def count_words(grouping: Grouping, presence: csr_array) -> RowSum:
+    """Count every bucket of words. Clipping gives a patient's words a total length of one."""
+    records = np.arange(len(grouping.owners))
+    shape = (len(grouping), len(records))
+    by_patient = csr_array((np.ones(len(records)), records, grouping.starts), shape)
+    return RowSum(by_patient @ presence)

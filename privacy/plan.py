@@ -1,0 +1,92 @@
+"""The plan: the frozen list of a study's releases.
+
+The accountant reads it and the gate executes it, so the two cannot disagree. Nothing in it comes
+from the records.
+"""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ..study.schema import MAX_STEPS, Bound, Delta, Frozen, HeldBack, Noise, SamplingRate
+
+Statistic = Literal["patients", "labels", "words", "gradients"]
+Part = Literal["training", "held_back"]
+
+MIN_NOISE_MULTIPLIER = 0.1
+MAX_NOISE_MULTIPLIER = 1e9
+
+
+class Mechanism(Frozen):
+    """The Poisson-sampled Gaussian mechanism, run `steps` times: all that epsilon depends on."""
+
+    sampling_rate: SamplingRate = 1.0
+    noise_multiplier: float
+    steps: int = Field(default=1, ge=1, le=MAX_STEPS)
+
+    @field_validator("noise_multiplier")
+    @classmethod
+    def _limit_noise(cls, sigma: float) -> float:
+        if sigma != 0 and not MIN_NOISE_MULTIPLIER <= sigma <= MAX_NOISE_MULTIPLIER:
+            raise ValueError(
+                f"Give {MIN_NOISE_MULTIPLIER} to {MAX_NOISE_MULTIPLIER:g}, or 0 for no noise"
+            )
+        return sigma
+
+
+class Release(Mechanism):
+    """A sum over the patients of one part, each of whom moves it by at most `bound` (L2)."""
+
+    statistic: Statistic
+    part: Part = "training"
+    bound: Bound
+
+
+class Plan(Frozen):
+    noise: Noise
+    colluders: int = Field(ge=1)
+    delta: Delta
+    held_back: HeldBack
+    local_steps: int = Field(ge=1, le=1000)
+    releases: tuple[Release, ...] = Field(min_length=1, max_length=16)
+
+    @model_validator(mode="after")
+    def _check_releases(self) -> Self:
+        if len(self.by_statistic) < len(self.releases):
+            raise ValueError("A statistic is released twice")
+        # A second step would start from weights that only one share of the noise protects.
+        if self.local_steps > 1 and self.noise != "local":
+            raise ValueError(
+                f"{self.noise} noise allows one step a round. Set training.local_steps to 1, "
+                "or use local noise"
+            )
+        return self
+
+    @property
+    def by_statistic(self) -> dict[Statistic, Release]:
+        return {release.statistic: release for release in self.releases}
+
+    def steps_a_round(self, release: Release) -> int:
+        return self.local_steps if release.statistic == "gradients" else 1
+
+    def registry_deviation(self, release: Release, *, registries: int) -> float:
+        """Return the standard deviation of the noise that each registry adds to a step."""
+        whole = release.noise_multiplier * release.bound
+        match self.noise:
+            case "local":
+                return whole
+            case "shared":
+                # Colluders can subtract their own shares, so the others must add up to the whole.
+                honest = max(1, registries - self.colluders)
+                return whole / math.sqrt(honest)
+            case "central":
+                return 0.0
+
+    def coordinator_deviation(self, release: Release) -> float:
+        return release.noise_multiplier * release.bound if self.noise == "central" else 0.0
+
+    def total_deviation(self, release: Release, *, registries: int) -> float:
+        """Return the standard deviation of all the noise in one step's sum."""
+        shares = math.sqrt(registries) * self.registry_deviation(release, registries=registries)
+        return math.hypot(shares, self.coordinator_deviation(release))

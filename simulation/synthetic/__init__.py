@@ -1,0 +1,6 @@
+"""Invented pathology reports, for trying Epsilo without any patient's data."""
+
+from .reports import generate_batches, generate_reports
+from .vocabulary import describe_codes
+
+__all__ = ["describe_codes", "generate_batches", "generate_reports"]

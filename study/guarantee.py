@@ -1,0 +1,47 @@
+"""The guarantee that a study gives, in figures and in plain words."""
+
+import math
+
+from .schema import Frozen, Noise
+
+WHO_ADDS_NOISE: dict[Noise, str] = {
+    "shared": "Each registry adds a share of the noise, and the coordinator may see only the sum.",
+    "local": "Each registry adds all of the noise itself, and relies on nobody else.",
+    "central": "The coordinator adds the noise. It sees exact sums, so it must be trusted.",
+}
+
+
+class Guarantee(Frozen):
+    """Epsilon for each observer. Infinity means that this observer is promised nothing."""
+
+    public: float
+    registry: float
+    coordinator: float
+    delta: float
+    noise: Noise
+    colluders: int
+
+    def explain(self) -> str:
+        if math.isinf(self.public):
+            return "No noise was added, so no patient is protected."
+        text = (
+            "Adding or removing one patient, with all of their records at one registry, makes no "
+            f"outcome more than {_format_factor(self.public)} times as likely (ε = "
+            f"{format_epsilon(self.public)}), apart from a chance of {self.delta:g} (δ). "
+            + WHO_ADDS_NOISE[self.noise]
+        )
+        if self.noise == "shared":
+            who = "one registry shares" if self.colluders == 1 else f"{self.colluders} registries share"
+            text += f" That holds even if {who} all it knows with the coordinator."
+        return text
+
+
+def format_epsilon(epsilon: float) -> str:
+    """Return epsilon to three decimals, rounded up."""
+    return "∞" if math.isinf(epsilon) else f"{math.ceil(epsilon * 1000) / 1000:.10g}"
+
+
+def _format_factor(epsilon: float) -> str:
+    if epsilon > 10:
+        return f"e^{format_epsilon(epsilon)}"
+    return f"{math.ceil(math.exp(epsilon) * 100) / 100:,g}"

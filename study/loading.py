@@ -1,0 +1,82 @@
+"""Reads a study file and attaches what it points to."""
+
+import os
+import tomllib
+from pathlib import Path
+
+from .codes import CodeList, UnreadableCode
+from .errors import EpsiloError
+from .schema import MTCNN, Attachments, Study, StudyFile
+from .tables import read_table
+from .validation import validate
+
+MAX_BYTES = 1_000_000
+
+
+def load_study(path: str | Path) -> Study:
+    """Return the study in a TOML file. Paths inside it are relative to the file."""
+    path = Path(path)
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise EpsiloError(f"{path}: A study has at most {MAX_BYTES:,} bytes. Is this the data?")
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise EpsiloError(f"{path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise EpsiloError(f"{path}: Not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise EpsiloError(
+            f'{path}: Not valid TOML: {error}. Write each line as key = value, with "straight '
+            'quotes" around text and a point in decimals.'
+        ) from None
+    study = validate(StudyFile, written, source=path)
+    return Study(**dict(study), attachments=_attach(study, path))
+
+
+def _attach(study: StudyFile, path: Path) -> Attachments:
+    descriptions = {}
+    for name, task in study.tasks.items():
+        if task.descriptions is not None:
+            try:
+                file = path.parent / task.descriptions
+                descriptions[name] = _read_descriptions(file, task.code_list)
+            except EpsiloError as error:
+                raise EpsiloError(f"{path}: tasks.{name}.descriptions: {error}") from None
+    tokenizer = study.model.tokenizer if isinstance(study.model, MTCNN) else None
+    return Attachments(
+        descriptions=descriptions,
+        tokenizer=None if tokenizer is None else _fetch_tokenizer(tokenizer, path),
+    )
+
+
+def _read_descriptions(path: Path, codes: CodeList) -> dict[str, tuple[str, ...]]:
+    wordings: dict[str, list[str]] = {}
+    for typed, label in read_table(path, ["label"], first_as="code").columns.iter_rows():
+        try:
+            code = codes.read(typed)
+        except UnreadableCode:
+            continue  # a code book may cover more than the task does
+        if code is not None and label.strip():
+            wordings.setdefault(code, []).append(label.strip())
+    if not wordings:
+        raise EpsiloError(f"{path}: No row describes a code of this task. Put the code first.")
+    return {code: tuple(labels) for code, labels in wordings.items()}
+
+
+def _fetch_tokenizer(name: str, study: Path) -> str:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from tokenizers import Tokenizer
+
+    folder = study.parent / name
+    try:
+        if folder.is_dir():
+            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        else:
+            tokenizer = Tokenizer.from_pretrained(name)
+        tokenizer.compile()
+    except Exception as error:  # the hub, its HTTP client and the parser share no error type
+        raise EpsiloError(
+            f"{study}: model.tokenizer: Cannot load {name!r} ({type(error).__name__}). Give a "
+            "model's name on the Hugging Face hub, or a folder that holds a tokenizer.json."
+        ) from error
+    return tokenizer.to_str()

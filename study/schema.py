@@ -1,0 +1,188 @@
+"""The study file as pydantic models. A study is data, never code."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from .codes import BUILT_IN, CodeList, label_key, list_labels
+from .errors import suggest
+
+Noise = Literal["shared", "local", "central"]
+Column = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+Name = Annotated[str, StringConstraints(pattern=r"^\w[\w .-]*$", max_length=100)]
+Epsilon = Annotated[float, Field(ge=0.01)]
+Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
+SamplingRate = Annotated[float, Field(ge=1e-6, le=1)]
+Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
+HeldBack = Annotated[float, Field(ge=0, le=0.5)]
+
+MAX_CODES = 20_000
+MAX_STEPS = 1_000_000
+
+
+class Frozen(BaseModel):
+    """An immutable model of something from outside, which takes no key it does not know."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_nearest_key(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                context = {"key": key, "remedy": suggest(key, cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "Unknown key. {remedy}", context)
+        return given
+
+
+class Data(Frozen):
+    dataset: Name
+    patient: Column = "patient_id"
+    text: Column = "text"
+
+
+class Task(Frozen):
+    codes: str | tuple[str, ...]
+    """The name of a built-in list, or the labels themselves."""
+    edition: str | None = None
+    column: Column | None = None
+    descriptions: str | None = None
+
+    @field_validator("codes", mode="before")
+    @classmethod
+    def _check_codes(cls, codes: Any) -> Any:
+        if isinstance(codes, str):
+            if codes not in BUILT_IN:
+                raise ValueError(f"No built-in list has this name. {suggest(codes, BUILT_IN)}")
+            return codes
+        if not isinstance(codes, list | tuple) or any(type(c) not in (str, int) for c in codes):
+            raise ValueError("Give a built-in list's name, or a list of texts or whole numbers")
+        labels = tuple(str(code).strip() for code in codes)
+        if not 2 <= len(labels) <= MAX_CODES or not all(labels):
+            raise ValueError(f"List from 2 to {MAX_CODES:,} labels, none of them blank")
+        if len({label_key(label) for label in labels}) < len(labels):
+            raise ValueError("Two labels are the same but for case or spacing. Remove one")
+        return labels
+
+    @model_validator(mode="after")
+    def _check_edition(self) -> Self:
+        if self.edition not in (None, known := self.code_list.edition):
+            remedy = f"The built-in one is {known!r}" if known else "Only built-in lists have one"
+            raise ValueError(f"Unknown edition {self.edition!r}. {remedy}")
+        return self
+
+    @cached_property
+    def code_list(self) -> CodeList:
+        return BUILT_IN[self.codes] if isinstance(self.codes, str) else list_labels(self.codes)
+
+
+class Linear(Frozen):
+    kind: Literal["linear"] = "linear"
+    words: int = Field(default=3000, ge=1, le=50_000)
+    """The most words to keep from the noised counts."""
+
+
+class MTCNN(Frozen):
+    kind: Literal["mtcnn"] = "mtcnn"
+    words: int = Field(default=3000, ge=1, le=50_000)
+    tokenizer: str | None = None
+    max_tokens: int = Field(default=1500, ge=8, le=20_000)
+    embedding: int = Field(default=300, ge=1, le=2048)
+    filters: int = Field(default=300, ge=1, le=2048)
+    widths: tuple[Annotated[int, Field(ge=1, le=8)], ...] = Field(
+        default=(3, 4, 5), min_length=1, max_length=8
+    )
+    dropout: float = Field(default=0.5, ge=0, lt=1)
+
+
+def _default_to_linear(given: Any) -> Any:
+    return {"kind": "linear", **given} if isinstance(given, dict) else given
+
+
+Model = Annotated[Linear | MTCNN, Field(discriminator="kind"), BeforeValidator(_default_to_linear)]
+
+
+class Training(Frozen):
+    rounds: int = Field(default=40, ge=1, le=MAX_STEPS)
+    local_steps: int = Field(default=1, ge=1, le=1000)
+    sampling_rate: SamplingRate = 1.0
+    clip: Bound = 0.3
+    learning_rate: float | None = Field(default=None, gt=0, le=1e6)
+    """By default it follows from the plan and the noised number of patients."""
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    held_back: HeldBack = 0.1
+
+    @model_validator(mode="after")
+    def _limit_steps(self) -> Self:
+        if self.rounds * self.local_steps > MAX_STEPS:
+            raise ValueError(f"rounds times local_steps is over {MAX_STEPS:,}. Lower either")
+        return self
+
+
+class Privacy(Frozen):
+    epsilon: Epsilon
+    delta: Delta = 1e-7
+    noise: Noise = "shared"
+    colluders: int = Field(default=1, ge=1)
+    """How many registries may pool what they know. One already knows its own noise."""
+
+    @field_validator("epsilon")
+    @classmethod
+    def _limit_epsilon(cls, epsilon: float) -> float:
+        if 1000 < epsilon < float("inf"):
+            raise ValueError("Give at most 1000, or inf for no noise")
+        return epsilon
+
+
+class StudyFile(Frozen):
+    """What a user writes."""
+
+    format: Literal[1] = 1
+    name: Name
+    purpose: str | None = None
+    irb: str | None = None
+    agreement: str | None = None
+    data: Data
+    tasks: dict[Name, Task] = Field(min_length=1, max_length=100)
+    model: Model = Linear()
+    training: Training = Training()
+    privacy: Privacy
+
+    @model_validator(mode="after")
+    def _keep_columns_apart(self) -> Self:
+        inputs = {self.data.patient.casefold(), self.data.text.casefold()}
+        if len(inputs) < 2:
+            raise ValueError("data.patient and data.text name one column. Give each its own")
+        for task, column in self.label_columns.items():
+            if inputs & {task.casefold(), column.casefold()}:
+                raise ValueError(f"Task {task!r} is named like the patient or text column")
+        return self
+
+    @property
+    def label_columns(self) -> dict[str, str]:
+        return {name: task.column or name for name, task in self.tasks.items()}
+
+
+class Attachments(Frozen):
+    """What a study file points to, so that a registry needs neither the files nor the internet."""
+
+    descriptions: dict[str, dict[str, tuple[str, ...]]] = {}
+    """Task, then code, then its public wordings."""
+    tokenizer: str | None = None
+    """The text of a Hugging Face `tokenizer.json`."""
+
+
+class Study(StudyFile):
+    """A study file with its attachments."""
+
+    attachments: Attachments = Attachments()

@@ -1,0 +1,162 @@
+"""Reads named columns of a CSV or Parquet file as text, so that no value is reinterpreted."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from .errors import EpsiloError, suggest
+
+MAX_FIELD = 10_000_000
+"""Characters in one CSV field. The longest real reports have about 100,000."""
+
+_DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 20
+_ROWS_AT_ONCE = 50_000
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD))
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: pl.DataFrame
+    """Text columns under the names that were asked for. A null is an empty text."""
+    rows: pl.Series
+    """The number that a spreadsheet shows beside each row; in Parquet, counted from 1."""
+
+
+def read_table(
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), *, first_as: str = ""
+) -> Table:
+    """Read the `required` columns, and those of `optional` that the file has.
+
+    Headers match whatever their case and spacing. With `first_as`, the first column is read too,
+    under that name.
+    """
+    wanted = _Wanted(path, required, optional, first_as)
+    try:
+        match path.suffix.lower():
+            case ".parquet" | ".pq":
+                return _read_parquet(wanted)
+            case ".csv" | ".tsv" | ".txt":
+                return _read_csv(wanted)
+    except OSError as error:
+        raise EpsiloError(f"{path}: {error.strerror or error}. Check the path.") from None
+    raise EpsiloError(f"{path}: Give a file whose name ends in .csv, .tsv or .parquet.")
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    path: Path
+    required: Sequence[str]
+    optional: Sequence[str]
+    first_as: str
+
+    def count_in(self, header: Sequence[str]) -> int:
+        return len({_key(name) for name in self.required} & {_key(name) for name in header})
+
+    def locate(self, header: Sequence[str]) -> dict[str, int]:
+        """Return the position of each wanted column that `header` has."""
+        found = {self.first_as: 0} if self.first_as else {}
+        for name in (*self.required, *self.optional):
+            positions = [i for i, given in enumerate(header) if _key(given) == _key(name)]
+            if len(positions) > 1:
+                raise EpsiloError(f"{self.path}: Two columns are named {name!r}. Rename one.")
+            if positions:
+                found[name] = positions[0]
+            elif name in self.required:
+                raise EpsiloError(
+                    f"{self.path}: No column is named {name!r}. {suggest(name, header)} "
+                    "Rename the column, or the name that asks for it."
+                )
+        return found
+
+
+def _key(header: str) -> str:
+    return re.sub(r"[\s_-]+", "_", header.strip().casefold())
+
+
+def _read_parquet(wanted: _Wanted) -> Table:
+    # An open file, because polars would take a path for a pattern or an address.
+    with wanted.path.open("rb") as file:
+        try:
+            header = list(pl.read_parquet_schema(file))
+            found = wanted.locate(header)
+            file.seek(0)
+            stored = pl.read_parquet(file, columns=sorted({header[i] for i in found.values()}))
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+            raise EpsiloError(f"{wanted.path}: Not a whole Parquet file. Export it again.") from None
+    columns = {name: _as_text(wanted.path, stored[header[i]]) for name, i in found.items()}
+    return Table(wanted.path, pl.DataFrame(columns), pl.int_range(1, len(stored) + 1, eager=True))
+
+
+def _as_text(path: Path, column: pl.Series) -> pl.Series:
+    if column.dtype.is_float():
+        column = column.fill_nan(None)
+    try:
+        return column.cast(pl.String).fill_null("")
+    except pl.exceptions.PolarsError:
+        raise EpsiloError(
+            f"{path}: Column {column.name!r} holds {column.dtype}. Export it as text."
+        ) from None
+
+
+def _read_csv(wanted: _Wanted) -> Table:
+    try:
+        with wanted.path.open(encoding="utf-8-sig", newline="") as file:
+            top = list(itertools.islice(file, _LINES_ABOVE_HEADER))
+            skipped, delimiter, header = _find_header(wanted, top)
+            found = wanted.locate(header)
+            lines = itertools.chain(top[skipped + 1 :], file)
+            rows = _read_rows(wanted.path, lines, delimiter, header, first=skipped + 2)
+            kept = ([number, *(row[i] for i in found.values())] for number, row in rows)
+            schema = {"": pl.Int64} | dict.fromkeys(found, pl.String)
+            pieces = [pl.DataFrame(schema=schema)]
+            while piece := list(itertools.islice(kept, _ROWS_AT_ONCE)):
+                pieces.append(pl.DataFrame(piece, schema=schema, orient="row"))
+    except UnicodeDecodeError:
+        raise EpsiloError(f'{wanted.path}: Not UTF-8 text. Save it as "CSV UTF-8".') from None
+    frame = pl.concat(pieces)
+    return Table(wanted.path, frame.drop(""), frame[""])
+
+
+def _find_header(wanted: _Wanted, top: Sequence[str]) -> tuple[int, str, list[str]]:
+    """Return the first line, with its delimiter and names, that has the most wanted columns."""
+    readings = [
+        (number, delimiter, next(csv.reader([line[:100_000]], delimiter=delimiter)))
+        for number, line in enumerate(top)
+        for delimiter in _DELIMITERS
+        if line.strip()
+    ]
+    if not readings:
+        raise EpsiloError(f"{wanted.path}: The file is empty. It needs a header and rows.")
+    return max(readings, key=lambda r: (wanted.count_in(r[2]), -r[0], len(r[2])))
+
+
+def _read_rows(
+    path: Path, lines: Iterator[str], delimiter: str, header: list[str], *, first: int
+) -> Iterator[tuple[int, list[str]]]:
+    width = max(i for i, name in enumerate(header, 1) if name.strip())
+    number = first - 1
+    try:
+        for number, row in enumerate(csv.reader(lines, delimiter=delimiter, strict=True), first):
+            if not any(map(str.strip, row)) or row == header:
+                continue
+            # A row of another width may have its values under the wrong names.
+            if len(row) < width or any(map(str.strip, row[len(header) :])):
+                raise EpsiloError(
+                    f"{path}, row {number}: {len(row)} values where the header has {width}. "
+                    f"Complete or remove the row, and quote any text that holds {delimiter!r} "
+                    "or a line break."
+                )
+            yield number, row
+    except csv.Error as error:
+        raise EpsiloError(
+            f"{path}, row {number + 1}: {error}. Close each quoted text, double the quotes "
+            f"inside it, and keep it under {MAX_FIELD:,} characters."
+        ) from None
