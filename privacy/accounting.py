@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, get_epsilon_gaussian
-from dp_accounting.pld import privacy_loss_distribution
+from dp_accounting.pld import privacy_loss_distribution as pld
 from dp_accounting.rdp import RdpAccountant
 
 from ..study.guarantee import Guarantee
@@ -15,6 +15,7 @@ from .plan import Mechanism, Plan
 
 _ROOT_FINDING_ERROR = 1e-9
 _RDP_ORDERS = (2, 3, 4, 8, 16, 32, 64, 256)
+_MIXTURE_COARSENESS = 10  # a mixture's distribution is far slower to build
 
 
 class _Question(Mechanism):
@@ -25,17 +26,19 @@ def account(*, sampling_rate: float, noise_multiplier: float, steps: int, delta:
     """Return the epsilon of DP-SGD with Poisson sampling, for adding or removing one patient."""
     given = {"sampling_rate": sampling_rate, "noise_multiplier": noise_multiplier, "steps": steps}
     question = validate(_Question, given | {"delta": delta})
-    return compose([question], delta=question.delta)
+    return _compose([question], delta=question.delta)
 
 
 @lru_cache(maxsize=256)
-def plan_epsilon(plan: Plan) -> float:
-    """Return the plan's epsilon at its delta. A patient is in one part, so the dearest counts."""
-    parts = {release.part for release in plan.releases}
-    return max(
-        compose([release for release in plan.releases if release.part == part], delta=plan.delta)
-        for part in parts
-    )
+def plan_epsilon(plan: Plan, overlap: int = 1) -> float:
+    """Return the plan's epsilon at its delta, for a patient in `overlap` of the registries."""
+    if overlap == 1:
+        # A patient is in one part, so the dearest counts.
+        return max(_compose(part, delta=plan.delta) for part in plan.by_part)
+    # Registries split by their own keys, so this patient may be in several parts.
+    if plan.noise == "local":
+        return _compose(plan.releases * overlap, delta=plan.delta)
+    return _compose(plan.releases, delta=plan.delta, copies=overlap)
 
 
 def state_guarantee(plan: Plan) -> Guarantee:
@@ -48,38 +51,71 @@ def state_guarantee(plan: Plan) -> Guarantee:
         delta=plan.delta,
         noise=plan.noise,
         colluders=plan.colluders,
+        in_two=plan_epsilon(plan, 2),
     )
 
 
-def compose(mechanisms: Sequence[Mechanism], *, delta: float) -> float:
-    """Return the epsilon of running all of `mechanisms` on the same patients."""
-    if any(mechanism.noise_multiplier == 0 for mechanism in mechanisms):
+def gaussian_epsilon(mu: float, *, delta: float) -> float:
+    """Return the epsilon of μ-Gaussian DP."""
+    if mu == 0:
+        return 0.0
+    if math.isinf(mu) or delta <= 0:
         return math.inf
-    sampled = [m for m in mechanisms if m.sampling_rate < 1]
+    return float(get_epsilon_gaussian(1 / mu, delta)) + _ROOT_FINDING_ERROR
+
+
+def exact_mu(mechanisms: Sequence[Mechanism]) -> float | None:
+    """Return the μ of all `mechanisms` together, or None if sampling leaves no exact one."""
+    if any(m.noise_multiplier == 0 for m in mechanisms):
+        return math.inf
+    if any(m.sampling_rate < 1 for m in mechanisms):
+        return None
     # Unsampled Gaussians compose exactly into one (Dong, Roth and Su 2022, Corollary 3.3).
-    mu = math.sqrt(sum(m.steps / m.noise_multiplier**2 for m in mechanisms if m not in sampled))
-    if not sampled:
-        return float(get_epsilon_gaussian(1 / mu, delta)) + _ROOT_FINDING_ERROR
-    if mu:
+    return math.sqrt(sum(m.steps / m.noise_multiplier**2 for m in mechanisms))
+
+
+def privacy_loss(
+    mechanisms: Sequence[Mechanism], *, delta: float, copies: int = 1
+) -> pld.PrivacyLossDistribution:
+    """Return the pessimistic loss distribution, for a patient with `copies` in each sum."""
+    sampled = [m for m in mechanisms if m.sampling_rate < 1]
+    if mu := exact_mu([m for m in mechanisms if m.sampling_rate == 1]):
         sampled.append(Mechanism.model_construct(noise_multiplier=1 / mu))
-    interval = _choose_interval(sampled, delta)
-    composed = privacy_loss_distribution.identity(interval)
+    interval = _choose_interval(sampled, delta, copies)
+    composed = pld.identity(interval)
     for mechanism in sampled:
-        step = privacy_loss_distribution.from_gaussian_mechanism(
-            mechanism.noise_multiplier,
-            sampling_prob=mechanism.sampling_rate,
-            value_discretization_interval=interval,
-            pessimistic_estimate=True,
+        composed = composed.compose(
+            _step(mechanism, copies, interval).self_compose(mechanism.steps)
         )
-        composed = composed.compose(step.self_compose(mechanism.steps))
-    return float(composed.get_epsilon_for_delta(delta))
+    return composed
 
 
-def _choose_interval(mechanisms: Sequence[Mechanism], delta: float) -> float:
+def _compose(mechanisms: Sequence[Mechanism], *, delta: float, copies: int = 1) -> float:
+    if (mu := exact_mu(mechanisms)) is not None:
+        return gaussian_epsilon(mu * copies, delta=delta)
+    return float(privacy_loss(mechanisms, delta=delta, copies=copies).get_epsilon_for_delta(delta))
+
+
+def _step(mechanism: Mechanism, copies: int, interval: float) -> pld.PrivacyLossDistribution:
+    sigma, q = mechanism.noise_multiplier, mechanism.sampling_rate
+    if copies == 1 or q == 1:
+        return pld.from_gaussian_mechanism(
+            sigma, copies, value_discretization_interval=interval, sampling_prob=q
+        )
+    # Each copy is sampled on its own (Ganesh 2024, arXiv 2401.10294).
+    drawn = range(copies + 1)
+    chances = [math.comb(copies, k) * q**k * (1 - q) ** (copies - k) for k in drawn]
+    return pld.from_mixture_gaussian_mechanism(
+        sigma, list(drawn), chances, value_discretization_interval=interval
+    )
+
+
+def _choose_interval(mechanisms: Sequence[Mechanism], delta: float, copies: int) -> float:
     """Return a grid for the privacy loss that keeps its arrays short. Any grid is sound."""
     rough = RdpAccountant(_RDP_ORDERS)
     for m in mechanisms:
         step = PoissonSampledDpEvent(m.sampling_rate, GaussianDpEvent(m.noise_multiplier))
         rough.compose(step, m.steps)
     longest_step = max(10 / m.noise_multiplier + m.noise_multiplier**-2 for m in mechanisms)
-    return min(1.0, max(float(rough.get_epsilon(delta)) * 5e-5, longest_step * 1e-5, 1e-6))
+    interval = max(float(rough.get_epsilon(delta)) * 5e-5, longest_step * 1e-5, 1e-6)
+    return min(1.0, interval if copies == 1 else interval * copies * _MIXTURE_COARSENESS)

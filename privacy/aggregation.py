@@ -5,18 +5,20 @@ from functools import reduce
 
 import numpy as np
 
-from .noise import Lattice, Share, Vector, add_noise
+from ..models.blueprint import Noised
+from .noise import Lattice, Share, add_noise
 from .plan import Plan, Release
 from .randomness import Keys, Stream
 
 
-def aggregate(shares: Sequence[Share], *, plan: Plan, release: Release, keys: Keys) -> Vector:
+def aggregate(
+    shares: Sequence[Share], *, plan: Plan, release: Release, lattice: Lattice, keys: Keys
+) -> Noised:
     """Return the noised sum of one share from each registry. No share is weighted."""
-    lattice = Lattice.of(plan, release, registries=len(shares))
     total = lattice.decode(reduce(np.add, shares))
     if deviation := plan.coordinator_deviation(release):
         # The grid that a lone registry, adding all of the noise itself, would round to.
         lattice = Lattice.of(plan.model_copy(update={"noise": "local"}), release, registries=1)
         noised = add_noise(total, deviation=deviation, lattice=lattice, stream=Stream(keys()))
-        return lattice.decode(noised)
-    return total
+        total = lattice.decode(noised)
+    return Noised(total, plan.total_deviation(release, registries=len(shares)))

@@ -32,16 +32,20 @@ PATIENTS = Count("patients", bound=1.0, share=0.005)
 
 def plan_study(study: StudyFile) -> Plan:
     """Return the plan of a study."""
-    counts = [PATIENTS, Count("labels", bound=math.sqrt(len(study.tasks)), share=0.06)]
-    if not (isinstance(study.model, MTCNN) and study.model.tokenizer):
-        counts.append(Count("words", bound=1.0, share=0.12))
+    counts = [PATIENTS]
+    if study.model.start is None:  # an earlier model brings its codes and words
+        counts.append(Count("labels", bound=math.sqrt(len(study.tasks)), share=0.1))
+        if not (isinstance(study.model, MTCNN) and study.model.tokenizer):
+            counts.append(Count("words", bound=1.0, share=0.08))
     return calibrate(study.privacy, study.training, tuple(counts))
 
 
 @lru_cache(maxsize=256)
 def calibrate(privacy: Privacy, training: Training, counts: tuple[Count, ...]) -> Plan:
     """Give each count its share of the budget, and the gradients the least noise that fits."""
-    sigma = float(get_sigma_gaussian(privacy.epsilon, privacy.delta))
+    # Overlapping patients add up inside one noised sum, or compose across separately noised ones.
+    overlap = math.sqrt(privacy.overlap) if privacy.noise == "local" else privacy.overlap
+    sigma = float(get_sigma_gaussian(privacy.epsilon, privacy.delta)) * overlap
 
     def draft(gradient_sigma: float) -> Plan:
         sigmas = {count: _usable(sigma / math.sqrt(count.share)) for count in counts}
@@ -55,7 +59,7 @@ def calibrate(privacy: Privacy, training: Training, counts: tuple[Count, ...]) -
         return draft(_usable(unsampled * (1 + 1e-6)))
     return draft(
         _find_least_noise(
-            lambda candidate: plan_epsilon(draft(candidate)) - privacy.epsilon,
+            lambda candidate: plan_epsilon(draft(candidate), privacy.overlap) - privacy.epsilon,
             guess=unsampled * training.sampling_rate,
         )
     )
@@ -98,7 +102,9 @@ def _find_least_noise(excess: Callable[[float], float], *, guess: float) -> floa
     while excess(high) > 0:
         low, high = high, high * 1.5
         if high > MAX_NOISE_MULTIPLIER:
-            raise EpsiloError("No noise reaches this epsilon. Raise it or delta, or cut the rounds.")
+            raise EpsiloError(
+                "No noise reaches this epsilon. Raise it or delta, or cut the rounds."
+            )
     while excess(low) <= 0:
         if low == MIN_NOISE_MULTIPLIER:
             return low

@@ -40,9 +40,9 @@ def count_labels(patients: Patients, sizes: Sequence[int]) -> RowSum:
     return RowSum(csr_array((votes, (owners, columns)), (len(patients.grouping), sum(sizes))))
 
 
-def count_words(grouping: Grouping, presence: csr_array) -> RowSum:
+def count_words(grouping: Grouping, mentions: csr_array) -> RowSum:
     """Count every bucket of words. Clipping gives a patient's words a total length of one."""
     records = np.arange(len(grouping.owners))
     shape = (len(grouping), len(records))
     by_patient = csr_array((np.ones(len(records)), records, grouping.starts), shape)
-    return RowSum(by_patient @ presence)
+    return RowSum(by_patient @ mentions.astype(bool))

@@ -24,7 +24,9 @@ _WIDEST_NOISE = 12  # deviations
 # A sum that gets its noise later moves by up to a step in each coordinate when it is rounded. At
 # this fraction of the bound, 2^30 coordinates move it by less than the margin left by clipping.
 _EXACT_STEP = 2.0**-32
-_COORDINATES_AT_ONCE = 2**16
+
+COORDINATES_AT_ONCE = 2**15
+"""Pieces of this size stay in the CPU's cache."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,8 @@ class Lattice:
 def add_noise(total: Vector, *, deviation: float, lattice: Lattice, stream: Stream) -> Share:
     """Return `total` on the lattice, with independent noise in every coordinate."""
     share = np.empty(len(total), dtype=lattice.dtype)
-    for start in range(0, len(total), _COORDINATES_AT_ONCE):  # pieces stay in the CPU's cache
-        piece = total[start : start + _COORDINATES_AT_ONCE]
+    for start in range(0, len(total), COORDINATES_AT_ONCE):
+        piece = total[start : start + COORDINATES_AT_ONCE]
         noised = piece + deviation * stream.normals(len(piece)) if deviation else piece
         share[start : start + len(piece)] = lattice.encode(noised)
     return share  # pyright: ignore[reportReturnType]

@@ -5,7 +5,7 @@ from the records.
 """
 
 import math
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -51,6 +51,10 @@ class Plan(Frozen):
     local_steps: int = Field(ge=1, le=1000)
     releases: tuple[Release, ...] = Field(min_length=1, max_length=16)
 
+    if TYPE_CHECKING:  # pydantic adds it, unknown to pyright
+
+        def __hash__(self) -> int: ...
+
     @model_validator(mode="after")
     def _check_releases(self) -> Self:
         if len(self.by_statistic) < len(self.releases):
@@ -61,14 +65,29 @@ class Plan(Frozen):
                 f"{self.noise} noise allows one step a round. Set training.local_steps to 1, "
                 "or use local noise"
             )
+        if any(release.steps % self.steps_a_round(release) for release in self.releases):
+            raise ValueError("The steps do not make whole rounds")
         return self
 
     @property
     def by_statistic(self) -> dict[Statistic, Release]:
         return {release.statistic: release for release in self.releases}
 
+    @property
+    def by_part(self) -> list[list[Release]]:
+        parts = dict.fromkeys(release.part for release in self.releases)
+        return [[release for release in self.releases if release.part == part] for part in parts]
+
     def steps_a_round(self, release: Release) -> int:
         return self.local_steps if release.statistic == "gradients" else 1
+
+    def rounds(self, release: Release) -> int:
+        return release.steps // self.steps_a_round(release)
+
+    @property
+    def masked(self) -> bool:
+        """Whether a registry's share is unsafe to see alone."""
+        return self.noise != "local"
 
     def registry_deviation(self, release: Release, *, registries: int) -> float:
         """Return the standard deviation of the noise that each registry adds to a step."""
@@ -87,6 +106,7 @@ class Plan(Frozen):
         return release.noise_multiplier * release.bound if self.noise == "central" else 0.0
 
     def total_deviation(self, release: Release, *, registries: int) -> float:
-        """Return the standard deviation of all the noise in one step's sum."""
+        """Return the standard deviation of all the noise in one round's sum."""
         shares = math.sqrt(registries) * self.registry_deviation(release, registries=registries)
-        return math.hypot(shares, self.coordinator_deviation(release))
+        step = math.hypot(shares, self.coordinator_deviation(release))
+        return step * math.sqrt(self.steps_a_round(release))

@@ -1,70 +1,59 @@
 """What a registry allows, and the fixed codes with which it refuses."""
 
-import math
-from dataclasses import dataclass
-from enum import IntEnum
+from enum import StrEnum
 
-from .accounting import plan_epsilon
+from pydantic import Field
+
+from ..study.schema import Delta, Frozen
+from .charges import Charge, charge_plan
 from .plan import Plan
 
 
-class Refusal(IntEnum):
+class Refusal(StrEnum):
     """All that a coordinator learns about a refusal. None of these depends on a record."""
 
-    FAILED = 100
-    MALFORMED = 101
-    EPSILON = 102
-    DELTA = 103
-    CENTRAL_NOISE = 104
-    COLLUDERS = 105
-    ROSTER = 106
-    UNKNOWN_PLAN = 107
-    OUTSIDE_PLAN = 108
-    STEP_USED = 109
-
-    @property
-    def reason(self) -> str:
-        return _REASONS[self]
-
-
-_REASONS = {
-    Refusal.FAILED: "it met a fault, which its own log describes",
-    Refusal.MALFORMED: "the request is malformed",
-    Refusal.EPSILON: "the plan's epsilon is over its limit",
-    Refusal.DELTA: "the plan's delta is over its limit",
-    Refusal.CENTRAL_NOISE: "it does not trust the coordinator to add the noise",
-    Refusal.COLLUDERS: "the plan allows for fewer colluders than it requires",
-    Refusal.ROSTER: "it is not on the roster",
-    Refusal.UNKNOWN_PLAN: "it did not agree to this plan",
-    Refusal.OUTSIDE_PLAN: "the plan has no such release or step",
-    Refusal.STEP_USED: "this step has been used",
-}
+    FAULT = "it met a fault, which its own output describes"
+    MALFORMED = "the request is malformed"
+    BUDGET = "the study would take it past its limit on epsilon"
+    CENTRAL_NOISE = "it does not trust the coordinator to add the noise"
+    COLLUDERS = "the plan allows for fewer colluders than it requires"
+    ROSTER = "the roster is forged, leaves it out, or is not one that it approved"
+    COLUMNS = "it has no data set with the study's name and columns"
+    REHEARSAL = "the study did not run when rehearsed on generated records"
+    BUSY = "too many studies already await its decision"
+    REJECTED = "its operator rejected the study"
+    WITHDRAWN = "it has withdrawn from the study"
+    UNKNOWN_PLAN = "it did not agree to this plan"
+    OUTSIDE_PLAN = "the plan has no such release or round"
+    ROUND_USED = "this round has been used"
 
 
 class Refused(Exception):
     def __init__(self, refusal: Refusal) -> None:
-        super().__init__(refusal.reason)
+        super().__init__(refusal.value)
         self.refusal = refusal
 
 
-@dataclass(frozen=True, kw_only=True)
-class Policy:
-    max_epsilon: float = 8.0
-    max_delta: float = 1e-5
-    colluders: int = 1
+class Policy(Frozen):
+    max_epsilon: float = Field(gt=0, le=1000)
+    """For each patient, over all studies for ever, at `delta`."""
+    delta: Delta = 1e-7
+    colluders: int = Field(default=1, ge=1)
     trusts_coordinator: bool = False
+    auto_approve: float = Field(default=0, ge=0, le=1000)
+    """A study among pinned peers whose charge is at most this epsilon needs no person."""
 
-    def check(self, plan: Plan) -> None:
-        """Refuse a plan that is outside the policy. Its cost is worked out here, never told."""
+    def check(self, plan: Plan, *, spent: list[Charge]) -> Charge:
+        """Return the plan's charge, if each account that has `spent` so much can bear it.
+
+        The cost is worked out here. No epsilon that a coordinator states is ever used.
+        """
         if plan.noise == "central" and not self.trusts_coordinator:
             raise Refused(Refusal.CENTRAL_NOISE)
         if plan.noise == "shared" and plan.colluders < self.colluders:
             raise Refused(Refusal.COLLUDERS)
-        if plan.delta > self.max_delta:
-            raise Refused(Refusal.DELTA)
-        if not plan_epsilon(plan) <= self.max_epsilon:
-            raise Refused(Refusal.EPSILON)
-
-
-ALLOW_ALL = Policy(max_epsilon=math.inf, max_delta=1.0, trusts_coordinator=True)
-"""For simulation, where one person holds all of the records."""
+        charge = charge_plan(plan, delta=self.delta)
+        for account in (Charge(), *spent):
+            if not (account + charge).epsilon(self.delta) <= self.max_epsilon:
+                raise Refused(Refusal.BUDGET)
+        return charge

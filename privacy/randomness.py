@@ -27,11 +27,12 @@ class Stream:
     def __init__(self, key: bytes) -> None:
         self._cipher = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
 
+    def take(self, size: int) -> bytes:
+        return self._cipher.update(bytes(size))
+
     def words(self, count: int) -> NDArray[np.uint64]:
         """Return uniform 64-bit integers."""
-        words = np.zeros(count, dtype="<u8")
-        buffer = words.data.cast("B") if count else b""
-        return np.frombuffer(self._cipher.update(buffer), dtype="<u8")
+        return np.frombuffer(self.take(8 * count), dtype="<u8")
 
     def coins(self, count: int, *, probability: float) -> NDArray[np.bool_]:
         """Return independent events. Rounding can only make them less likely."""
@@ -52,4 +53,4 @@ class Stream:
         """Return odd multiples of 2^-53 in (-1, 1): symmetric, exact, and never 0 or ±1."""
         odd = self.words(count).view("<i8") >> 10
         odd |= 1
-        return odd * 2.0**-53
+        return np.multiply(odd, 2.0**-53, dtype=np.float64)

@@ -9,14 +9,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ..study.codes import CodeList, UnreadableCode
-from ..study.errors import EpsiloError
 from ..study.schema import StudyFile
 from ..study.tables import Table, read_table
+from .identifiers import names_nobody, read_identifiers
 from .patients import MISSING, UNREADABLE, Patients, group_by_patient
-
-# What exports write where they have no identifier. Taken as one, it would merge strangers, so
-# it would cost accuracy but never privacy; `NA` may be a real identifier and is left alone.
-_NO_IDENTIFIER = ["", "#n/a", "n/a", "null", "nan"]
 
 
 @dataclass(frozen=True)
@@ -40,19 +36,36 @@ class Reading:
     """The further columns that were asked for, one row for each of `patients`' records."""
 
 
-def read_records(path: str | Path, study: StudyFile, *, others: Sequence[str] = ()) -> Reading:
-    """Read labelled records and group them by patient.
+def read_records(
+    path: str | Path, study: StudyFile, *, others: Sequence[str] = (), optional: bool = False
+) -> Reading:
+    """Read labelled records and group them by patient. With `optional`, `others` may be absent.
 
     A record without a patient or a text is left out, and an unreadable label is not learnt from.
     Both are listed in `rejected`.
     """
-    patient, text = study.data.patient, study.data.text
-    table = read_table(Path(path), [patient, text, *study.label_columns.values(), *others])
-    identifiers = _read_identifiers(table, patient)
-    anonymous = identifiers.is_in(_NO_IDENTIFIER)
+    patient = study.data.patient
+    required = [patient, study.data.text, *study.label_columns.values()]
+    table = read_table(Path(path), required if optional else [*required, *others], others)
+    identifiers = read_identifiers(table, patient)
+    present = [name for name in others if name in table.columns]
+    return group_records(table, identifiers, study, patient_column=patient, others=present)
+
+
+def group_records(
+    table: Table,
+    identifiers: pl.Series,
+    study: StudyFile,
+    *,
+    patient_column: str,
+    others: Sequence[str] = (),
+) -> Reading:
+    """Interpret a table whose patients are known. No value in it can raise an error."""
+    text = study.data.text
+    anonymous = names_nobody(identifiers)
     blank = ~table.columns[text].str.contains(r"\S")
     rejected = [
-        *_reject(table, patient, anonymous, "names no patient, so the record is left out"),
+        *reject_anonymous(table, patient_column, anonymous),
         *_reject(table, text, blank, "holds no text, so the record is left out"),
     ]
     labels = []
@@ -73,30 +86,8 @@ def read_records(path: str | Path, study: StudyFile, *, others: Sequence[str] = 
     )
 
 
-def _read_identifiers(table: Table, column: str) -> pl.Series:
-    """Return identifiers in one spelling each: a patient split in two is exposed twice."""
-    identifiers = (
-        table.columns[column]
-        .str.normalize("NFKC")
-        .str.replace_all(r"\p{Cf}", "")
-        .str.replace_all(r"\s+", " ")
-        .str.strip_chars()
-        .str.to_lowercase()
-    )
-    distinct = identifiers.unique().sort()
-    if len(rounded := distinct.filter(distinct.str.contains(r"^\d[.,]\d+e\+\d+$"))):
-        raise EpsiloError(
-            f"{table.path}, column {column!r}: {rounded[0]!r} is an identifier that a spreadsheet "
-            "rounded. Export the column again as text."
-        )
-    stems = distinct.str.replace(r"^0*(\d+?)(?:[.,]0+)?$", "$1")
-    if len(clashing := stems.filter(stems.is_duplicated())):
-        first, second = distinct.filter(stems == clashing[0])[:2]
-        raise EpsiloError(
-            f"{table.path}, column {column!r}: {first!r} and {second!r} may be one patient, "
-            "changed by a spreadsheet. Give each patient one spelling."
-        )
-    return identifiers
+def reject_anonymous(table: Table, column: str, anonymous: pl.Series) -> list[Rejection]:
+    return _reject(table, column, anonymous, "names no patient, so the record is left out")
 
 
 def _read_labels(

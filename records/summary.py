@@ -7,7 +7,7 @@ import numpy as np
 
 from ..study.schema import StudyFile
 from .patients import MISSING
-from .reading import Rejection, read_records
+from .reading import Reading, Rejection, read_records
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,10 @@ class Summary:
 
 def check(study: StudyFile, path: str | Path) -> Summary:
     """Count the patients, records and labels in a file, and list every value that is not used."""
-    reading = read_records(path, study)
+    return summarise(study, read_records(path, study))
+
+
+def summarise(study: StudyFile, reading: Reading) -> Summary:
     patients = reading.patients
     labels, missing = {}, {}
     for (name, task), column in zip(study.tasks.items(), patients.labels.T, strict=True):

@@ -4,18 +4,24 @@ Saved models depend on every detail here. A change needs a new model format.
 """
 
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
 from .patients import Indices
 
-BUCKETS = 2**16
+BUCKET_BITS = 18
+BUCKETS = 2**BUCKET_BITS
 
-_TEXTS_AT_ONCE = 20_000
+_STEM = 7  # letters: `prostate` meets `prostatic`, in any language that inflects its endings
+_HEADING = "diagnosis"
+_HALF_PROMINENCE = 60  # words
+_DISTANCE_BITS = 20
+_TEXTS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -35,23 +41,73 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.starts) - 1
 
-    def presence(self) -> csr_array:
-        """Return [texts, BUCKETS], true where a text has a word."""
-        marks = np.ones(len(self.ids), dtype=bool)
-        matrix = csr_array((marks, self.ids, self.starts), shape=(len(self), BUCKETS), copy=True)
-        matrix.sum_duplicates()
-        return matrix
+    def __getitem__(self, text: int) -> NDArray[np.int32]:
+        return self.ids[self.starts[text] : self.starts[text + 1]]
+
+    def owners(self) -> Indices:
+        """Return the text of each token."""
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    def pieces(self) -> Iterator[tuple[slice, "Tokens"]]:
+        """Yield the texts a few thousand at a time, and always at least one piece."""
+        for first in range(0, max(1, len(self)), _TEXTS_AT_ONCE):
+            starts = self.starts[first : first + _TEXTS_AT_ONCE + 1]
+            piece = Tokens(self.ids[starts[0] : starts[-1]], starts - starts[0])
+            yield slice(first, first + len(piece)), piece
+
+
+@dataclass(frozen=True)
+class Bags:
+    """The distinct words of each text, as two matrices [texts, BUCKETS] with the same entries."""
+
+    mentions: csr_array
+    prominence: csr_array
+    """From 1 for a word that opens the text or follows `diagnosis`, toward 0 further on."""
+
+
+def split_texts(texts: pl.Series) -> Iterator[pl.Series]:
+    return (texts.slice(first, _TEXTS_AT_ONCE) for first in range(0, len(texts), _TEXTS_AT_ONCE))
 
 
 def hash_words(texts: pl.Series) -> Tokens:
     """Return each text's words, which are runs of letters and digits, as bucket numbers."""
     ids, lengths = [], []
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        piece = texts.slice(start, _TEXTS_AT_ONCE).str.normalize("NFKC").str.to_lowercase()
-        by_text = piece.str.extract_all(r"[\p{L}\p{N}]+")
+    for piece in split_texts(texts):
+        by_text = piece.str.normalize("NFKC").str.to_lowercase().str.extract_all(r"[\p{L}\p{N}]+")
         words = by_text.explode(empty_as_null=False)
         distinct = words.unique()
-        buckets = [zlib.crc32(word.encode()) % BUCKETS for word in distinct]
+        buckets = [_hash(word) for word in distinct]
         ids.append(words.replace_strict(distinct, buckets).cast(pl.Int32).to_numpy())
         lengths.append(by_text.list.len().cast(pl.Int64).to_numpy())
     return Tokens.join(ids, lengths)
+
+
+def _hash(word: str) -> int:
+    return zlib.crc32(word[:_STEM].encode()) % BUCKETS
+
+
+def bag_words(words: Tokens) -> Bags:
+    pieces = [_bag_piece(piece) for _, piece in words.pieces()]
+    return Bags(
+        csr_array(vstack([piece.mentions for piece in pieces])),
+        csr_array(vstack([piece.prominence for piece in pieces])),
+    )
+
+
+def _bag_piece(words: Tokens) -> Bags:
+    texts, places = words.owners(), np.arange(len(words.ids))
+    anchors = np.where(words.ids == _hash(_HEADING), places, words.starts[texts])
+    distances = np.minimum(places - np.maximum.accumulate(anchors), 2**_DISTANCE_BITS - 1)
+    # One sort brings a text's mentions of a word together, the most prominent first.
+    keys = np.sort((texts << BUCKET_BITS | words.ids) << _DISTANCE_BITS | distances)
+    firsts = np.flatnonzero(np.diff(keys >> _DISTANCE_BITS, prepend=-1))
+    entries, nearest = np.divmod(keys[firsts], 2**_DISTANCE_BITS)
+    starts = np.searchsorted(entries, np.arange(len(words) + 1) << BUCKET_BITS).astype(np.int32)
+    buckets = (entries % BUCKETS).astype(np.int32)
+
+    def matrix(values: NDArray) -> csr_array:
+        return csr_array((values.astype(np.float32), buckets, starts), (len(words), BUCKETS))
+
+    return Bags(
+        matrix(np.diff(firsts, append=len(keys))), matrix(1 / (1 + nearest / _HALF_PROMINENCE))
+    )

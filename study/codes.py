@@ -24,6 +24,8 @@ class CodeList:
     edition: str | None = None
     wording: Mapping[str, str] = field(default_factory=dict)
     """Descriptions that the list itself supplies."""
+    within: str | None = None
+    """The built-in list that reads each of these codes as the wider one which holds it."""
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -64,7 +66,7 @@ def _split_topography(typed: str) -> tuple[str, str | None]:
         raise UnreadableCode("is not an ICD-O-3 site; write it like C50.9 or C509")
     site, digit = match[1] or match[3], match[2] or match[4]
     subsite = None if digit is None else f"C{site}.{digit}"
-    if subsite is not None and digit not in _SUBSITE_DIGITS.get(site, ""):
+    if digit is not None and digit not in _SUBSITE_DIGITS.get(site, ""):
         raise UnreadableCode("is not a subsite that ICD-O-3 defines")
     return f"C{site}", subsite
 
@@ -95,8 +97,8 @@ def _spell_laterality(typed: str) -> str:
 
 
 # Each site, with the digits that may follow its point.
-_SUBSITE_DIGITS = dict(
-    entry.split(":")
+_SUBSITE_DIGITS: dict[str, str] = {
+    entry[:2]: entry[3:]
     for entry in """
     00:012345689 01:9 02:0123489 03:019 04:0189 05:01289 06:01289 07:9 08:0189 09:0189
     10:0123489 11:012389 12:9 13:01289 14:028 15:01234589 16:012345689 17:012389
@@ -107,7 +109,7 @@ _SUBSITE_DIGITS = dict(
     67:0123456789 68:0189 69:012345689 70:019 71:0123456789 72:01234589 73:9 74:019
     75:01234589 76:01234578 77:01234589 80:9
     """.split()  # noqa: SIM905 (a table reads better than 70 quoted strings)
-)
+}
 _BEHAVIORS = ("0", "1", "2", "3", "6", "9")
 _LATERALITIES = {
     "0": ("not paired",),
@@ -129,6 +131,7 @@ BUILT_IN: Mapping[str, CodeList] = {
         tuple(f"C{site}.{digit}" for site, digits in _SUBSITE_DIGITS.items() for digit in digits),
         lambda typed: _split_topography(typed)[1],
         edition="3.2",
+        within="icd-o-3-site",
     ),
     # The whole range, so that codes which an update added or retired are read too.
     "icd-o-3-histology": CodeList(

@@ -20,25 +20,31 @@ class Guarantee(Frozen):
     delta: float
     noise: Noise
     colluders: int
+    in_two: float
+    """The public's epsilon for a patient who is in two of the registries."""
+
+    def bound(self) -> str:
+        return (
+            "Adding or removing one patient, with all of their records at one registry, makes no "
+            f"outcome more than {_format_factor(self.public)} times as likely, apart from a chance "
+            f"of {self.delta:g} (δ)."
+        )
 
     def explain(self) -> str:
         if math.isinf(self.public):
             return "No noise was added, so no patient is protected."
-        text = (
-            "Adding or removing one patient, with all of their records at one registry, makes no "
-            f"outcome more than {_format_factor(self.public)} times as likely (ε = "
-            f"{format_epsilon(self.public)}), apart from a chance of {self.delta:g} (δ). "
-            + WHO_ADDS_NOISE[self.noise]
-        )
+        text = f"ε = {format_epsilon(self.public)}. {self.bound()} {WHO_ADDS_NOISE[self.noise]}"
         if self.noise == "shared":
-            who = "one registry shares" if self.colluders == 1 else f"{self.colluders} registries share"
-            text += f" That holds even if {who} all it knows with the coordinator."
+            text += (
+                f" That holds even if the coordinator learns all that {self.colluders} of the "
+                "registries know."
+            )
         return text
 
 
 def format_epsilon(epsilon: float) -> str:
     """Return epsilon to three decimals, rounded up."""
-    return "∞" if math.isinf(epsilon) else f"{math.ceil(epsilon * 1000) / 1000:.10g}"
+    return "inf" if math.isinf(epsilon) else f"{math.ceil(epsilon * 1000) / 1000:.10g}"
 
 
 def _format_factor(epsilon: float) -> str:

@@ -30,6 +30,9 @@ def load_study(path: str | Path) -> Study:
             'quotes" around text and a point in decimals.'
         ) from None
     study = validate(StudyFile, written, source=path)
+    if study.model.start is not None:
+        start = {"start": str((path.parent / study.model.start).absolute())}
+        study = study.model_copy(update={"model": study.model.model_copy(update=start)})
     return Study(**dict(study), attachments=_attach(study, path))
 
 

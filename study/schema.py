@@ -1,7 +1,7 @@
 """The study file as pydantic models. A study is data, never code."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -20,14 +20,17 @@ from .errors import suggest
 Noise = Literal["shared", "local", "central"]
 Column = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w .-]*$", max_length=100)]
+Cohort = Annotated[Name, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 Epsilon = Annotated[float, Field(ge=0.01)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 SamplingRate = Annotated[float, Field(ge=1e-6, le=1)]
 Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
+Overlap = Annotated[int, Field(ge=1, le=5)]
 HeldBack = Annotated[float, Field(ge=0, le=0.5)]
 
 MAX_CODES = 20_000
 MAX_STEPS = 1_000_000
+MAX_REGISTRIES = 200
 
 
 class Frozen(BaseModel):
@@ -49,6 +52,8 @@ class Data(Frozen):
     dataset: Name
     patient: Column = "patient_id"
     text: Column = "text"
+    cohorts: tuple[Cohort, ...] | None = Field(default=None, min_length=1, max_length=1000)
+    """By default, all that a registry has when it approves."""
 
 
 class Task(Frozen):
@@ -86,15 +91,19 @@ class Task(Frozen):
         return BUILT_IN[self.codes] if isinstance(self.codes, str) else list_labels(self.codes)
 
 
-class Linear(Frozen):
-    kind: Literal["linear"] = "linear"
+class _Coder(Frozen):
     words: int = Field(default=3000, ge=1, le=50_000)
     """The most words to keep from the noised counts."""
+    start: str | None = None
+    """The folder of an earlier model to go on from."""
 
 
-class MTCNN(Frozen):
+class Linear(_Coder):
+    kind: Literal["linear"] = "linear"
+
+
+class MTCNN(_Coder):
     kind: Literal["mtcnn"] = "mtcnn"
-    words: int = Field(default=3000, ge=1, le=50_000)
     tokenizer: str | None = None
     max_tokens: int = Field(default=1500, ge=8, le=20_000)
     embedding: int = Field(default=300, ge=1, le=2048)
@@ -122,6 +131,10 @@ class Training(Frozen):
     momentum: float = Field(default=0.9, ge=0, lt=1)
     held_back: HeldBack = 0.1
 
+    if TYPE_CHECKING:  # pydantic adds it, unknown to pyright
+
+        def __hash__(self) -> int: ...
+
     @model_validator(mode="after")
     def _limit_steps(self) -> Self:
         if self.rounds * self.local_steps > MAX_STEPS:
@@ -135,6 +148,12 @@ class Privacy(Frozen):
     noise: Noise = "shared"
     colluders: int = Field(default=1, ge=1)
     """How many registries may pool what they know. One already knows its own noise."""
+    overlap: Overlap = 1
+    """Epsilon holds for a patient who is in this many of the registries."""
+
+    if TYPE_CHECKING:  # pydantic adds it, unknown to pyright
+
+        def __hash__(self) -> int: ...
 
     @field_validator("epsilon")
     @classmethod
@@ -142,6 +161,15 @@ class Privacy(Frozen):
         if 1000 < epsilon < float("inf"):
             raise ValueError("Give at most 1000, or inf for no noise")
         return epsilon
+
+
+class Federation(Frozen):
+    registries: tuple[Name, ...] | None = Field(default=None, min_length=1)
+    """By default, every enrolled registry."""
+    min_registries: int | None = Field(default=None, ge=1)
+    """The fewest with which a round may go on. By default it waits for all."""
+    deadline: float = Field(default=600, gt=0, le=1e7)
+    """Seconds after which a round goes on without the late, if `min_registries` allows."""
 
 
 class StudyFile(Frozen):
@@ -157,6 +185,7 @@ class StudyFile(Frozen):
     model: Model = Linear()
     training: Training = Training()
     privacy: Privacy
+    federation: Federation = Federation()
 
     @model_validator(mode="after")
     def _keep_columns_apart(self) -> Self:

@@ -31,14 +31,19 @@ class Table:
 
 
 def read_table(
-    path: Path, required: Sequence[str], optional: Sequence[str] = (), *, first_as: str = ""
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    *,
+    first_as: str = "",
+    everything: bool = False,
 ) -> Table:
     """Read the `required` columns, and those of `optional` that the file has.
 
     Headers match whatever their case and spacing. With `first_as`, the first column is read too,
-    under that name.
+    under that name. With `everything`, so is every other, under its `column_key`.
     """
-    wanted = _Wanted(path, required, optional, first_as)
+    wanted = _Wanted(path, required, optional, first_as, everything)
     try:
         match path.suffix.lower():
             case ".parquet" | ".pq":
@@ -56,15 +61,22 @@ class _Wanted:
     required: Sequence[str]
     optional: Sequence[str]
     first_as: str
+    everything: bool
 
     def count_in(self, header: Sequence[str]) -> int:
-        return len({_key(name) for name in self.required} & {_key(name) for name in header})
+        return len(
+            {column_key(name) for name in self.required} & {column_key(name) for name in header}
+        )
 
     def locate(self, header: Sequence[str]) -> dict[str, int]:
         """Return the position of each wanted column that `header` has."""
         found = {self.first_as: 0} if self.first_as else {}
-        for name in (*self.required, *self.optional):
-            positions = [i for i, given in enumerate(header) if _key(given) == _key(name)]
+        named = (*self.required, *self.optional)
+        others = [column_key(name) for name in header if self.everything and name.strip()]
+        for name in (*named, *(key for key in others if key not in map(column_key, named))):
+            positions = [
+                i for i, given in enumerate(header) if column_key(given) == column_key(name)
+            ]
             if len(positions) > 1:
                 raise EpsiloError(f"{self.path}: Two columns are named {name!r}. Rename one.")
             if positions:
@@ -77,7 +89,8 @@ class _Wanted:
         return found
 
 
-def _key(header: str) -> str:
+def column_key(header: str) -> str:
+    """Return what is left of a header without its case and spacing."""
     return re.sub(r"[\s_-]+", "_", header.strip().casefold())
 
 
@@ -90,7 +103,9 @@ def _read_parquet(wanted: _Wanted) -> Table:
             file.seek(0)
             stored = pl.read_parquet(file, columns=sorted({header[i] for i in found.values()}))
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
-            raise EpsiloError(f"{wanted.path}: Not a whole Parquet file. Export it again.") from None
+            raise EpsiloError(
+                f"{wanted.path}: Not a whole Parquet file. Export it again."
+            ) from None
     columns = {name: _as_text(wanted.path, stored[header[i]]) for name, i in found.items()}
     return Table(wanted.path, pl.DataFrame(columns), pl.int_range(1, len(stored) + 1, eager=True))
 

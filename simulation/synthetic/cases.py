@@ -79,7 +79,9 @@ def draw_reports(patients: pl.DataFrame, rng: np.random.Generator) -> pl.DataFra
     )
 
 
-def chance(probability: float | NDArray[np.float64], count: int, rng: np.random.Generator) -> pl.Expr:
+def chance(
+    probability: float | NDArray[np.float64], count: int, rng: np.random.Generator
+) -> pl.Expr:
     """A column of `count` coin tosses."""
     return pl.lit(pl.Series(rng.random(count) < probability))
 

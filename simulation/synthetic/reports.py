@@ -31,7 +31,11 @@ def generate_batches(
     patients: int, *, registries: int = 6, seed: int = 0
 ) -> Iterator[pl.DataFrame]:
     """The rows of `generate_reports`, a few thousand whole patients at a time."""
-    for name, value, least in ("patients", patients, 1), ("registries", registries, 1), ("seed", seed, 0):
+    for name, value, least in (
+        ("patients", patients, 1),
+        ("registries", registries, 1),
+        ("seed", seed, 0),
+    ):
         if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
             raise EpsiloError(f"{name} is {value!r}. Give a whole number, {least} or more.")
     if registries > MOST_REGISTRIES:

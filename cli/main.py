@@ -1,0 +1,45 @@
+"""The `epsilo` command."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from ..study.errors import EpsiloError
+from . import local, simulation
+from .output import new_app, printable
+
+app = new_app(
+    "Train one model across cancer registries, with differential privacy for every patient.",
+    example="epsilo demo",
+)
+app.add_typer(simulation.app)
+app.add_typer(local.app)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("epsilo"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logger = logging.getLogger("epsilo")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="epsilo")
+    except EpsiloError as error:
+        print(printable(str(error)), file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,97 @@
+"""A registry's records, in the one form in which the gate reads them: clipped sums."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..models.blueprint import Blueprint
+from ..models.corpus import Corpus
+from ..models.design import build_coder
+from ..models.linear import LinearCoder
+from ..models.mtcnn import Batch, ConvolutionalCoder
+from ..models.scores import cross_entropy
+from ..privacy.clipping import ClippedSum
+from ..privacy.counts import count_labels, count_patients, count_words
+from ..privacy.gradients import RecordGradients, with_opacus
+from ..privacy.linear_gradients import LinearGradients
+from ..privacy.plan import Statistic
+from ..privacy.randomness import Keys, Stream, system_key
+from ..records.patients import Grouping, Indices, Patients
+from ..study.schema import Study
+
+
+class Gradients(ClippedSum, Protocol):
+    @property
+    def model(self) -> nn.Module:
+        """The module whose weights the gradients are taken at."""
+        ...
+
+
+class Holdings(Protocol):
+    @property
+    def grouping(self) -> Grouping: ...
+
+    def count(self, statistic: Statistic) -> ClippedSum: ...
+
+    def gradients(self, blueprint: str, keys: Keys) -> Gradients:
+        """Raises `ValueError` for a blueprint that is malformed."""
+        ...
+
+
+class Reports:
+    """Labelled reports, held for one study."""
+
+    def __init__(self, study: Study, patients: Patients, device: torch.device) -> None:
+        self.study, self.patients, self.device = study, patients, device
+        self.grouping = patients.grouping
+        self.corpus = Corpus(study, patients.texts)
+        self._latest: tuple[tuple[str, Keys], Gradients] | None = None
+
+    def count(self, statistic: Statistic) -> ClippedSum:
+        if statistic == "labels":
+            sizes = [len(task.code_list.codes) for task in self.study.tasks.values()]
+            return count_labels(self.patients, sizes)
+        if statistic == "words":
+            return count_words(self.grouping, self.corpus.bags.mentions)
+        return count_patients(self.grouping)
+
+    def gradients(self, blueprint: str, keys: Keys = system_key) -> Gradients:
+        if self._latest is None or self._latest[0] != (blueprint, keys):
+            self._latest = None  # frees its memory first
+            self._latest = (blueprint, keys), self._build(blueprint, keys)
+        return self._latest[1]
+
+    def _build(self, blueprint: str, keys: Keys) -> Gradients:
+        coder = build_coder(self.study, Blueprint.model_validate_json(blueprint)).to(self.device)
+        if isinstance(coder, LinearCoder):
+            return LinearGradients(coder, self.corpus, self.patients)
+        # All of a patient's records get the length of their longest.
+        longest = np.zeros(len(self.grouping), dtype=np.int64)
+        np.maximum.at(longest, self.grouping.owners, coder.measure(self.corpus))
+        stream = Stream(keys())
+        examples = _TokenExamples(
+            coder,
+            self.corpus,
+            lengths=longest[self.grouping.owners],
+            labels=torch.from_numpy(self.patients.labels),
+            coins=lambda: stream.coins(coder.features, probability=1 - coder.settings.dropout),
+        )
+        return RecordGradients(with_opacus(coder, cross_entropy), examples, self.grouping)
+
+
+@dataclass(frozen=True)
+class _TokenExamples:
+    coder: ConvolutionalCoder
+    corpus: Corpus
+    lengths: Indices
+    labels: Tensor
+    coins: Callable[[], np.ndarray]
+
+    def __getitem__(self, record: int) -> tuple[Batch, Tensor]:
+        tokens = self.coder.encode(self.corpus, record, int(self.lengths[record]))
+        kept = torch.from_numpy(self.coins()) / (1 - self.coder.settings.dropout)
+        return Batch(tokens, kept), self.labels[record]

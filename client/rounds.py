@@ -1,0 +1,77 @@
+"""Answers one round: checks what is asked, and leads the records to the gate."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..models.weights import count_weights, load_weights
+from ..privacy.gate import Gate
+from ..privacy.masks import add_masks
+from ..privacy.noise import Share, Vector
+from ..privacy.plan import Part
+from ..privacy.policy import Refusal, Refused
+from ..privacy.randomness import Keys, system_key
+from ..protocol.identity import Identity, digest
+from ..protocol.messages import Proposal, Round
+from ..records.patients import Indices
+from .holdings import Holdings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engagement:
+    """A registry's part in one approved study."""
+
+    identity: Identity
+    proposal: Proposal
+    holdings: Holdings
+    parts: Mapping[Part, Indices]
+    keys: Keys = system_key
+    masks: bool = True
+    """A simulation leaves them out, since they cancel."""
+
+    def release(
+        self, round: Round, weights: NDArray | None, charge: Callable[[Share], Share]
+    ) -> Share:
+        members, own = self.proposal.members, self.identity.member.name
+        roster = set(round.roster)
+        if not ({own} <= roster <= members.keys() and len(roster) >= self.proposal.quorum):
+            raise Refused(Refusal.ROSTER)
+        peers = [bytes.fromhex(members[name].mask_key) for name in roster - {own} if self.masks]
+        gate = Gate(
+            plan=self.proposal.plan,
+            registries=len(roster),
+            parts=self.parts,
+            mask=lambda share: add_masks(
+                share,
+                secret=self.identity.mask_secret,
+                peers=peers,
+                request=bytes.fromhex(round.digest),
+            ),
+            charge=charge,
+            keys=self.keys,
+        )
+        if round.statistic != "gradients":
+            return gate.release(round.statistic, round.number, self.holdings.count(round.statistic))
+        return self._release_gradients(gate, round, weights)
+
+    def _release_gradients(self, gate: Gate, round: Round, weights: NDArray | None) -> Share:
+        # The masks are bound to the digest, so the weights must be the ones that it names.
+        if weights is None or weights.dtype != np.float32 or digest(weights.data) != round.weights:
+            raise Refused(Refusal.MALFORMED)
+        try:
+            source = self.holdings.gradients(round.blueprint, self.keys)
+        except ValueError as error:
+            raise Refused(Refusal.MALFORMED) from error
+        if len(weights) != count_weights(source.model):
+            raise Refused(Refusal.MALFORMED)
+        load_weights(source.model, weights)
+        local = weights
+
+        def descend(noised: Vector) -> None:
+            nonlocal local
+            local = (local - round.local_step_size * noised).astype(np.float32)
+            load_weights(source.model, local)
+
+        return gate.release("gradients", round.number, source, descend)

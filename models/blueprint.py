@@ -1,0 +1,104 @@
+"""The shape of a coder: which codes and words it has weights for.
+
+It follows from noised counts alone, so it is public and the same at every registry.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+from scipy.special import ndtri
+
+from ..records.patients import Indices
+from ..records.words import BUCKETS
+from ..study.schema import MAX_CODES, Frozen, Study
+from .glossary import Glossary, read_glossaries
+
+MAX_WORD_WEIGHTS = 2**27
+
+# How many codes that no patient has may be kept by chance, among those with and without wording.
+_FALSE_DESCRIBED, _FALSE_UNDESCRIBED = 6.0, 1.0
+_CLEAR_WORD = 3.7  # deviations: about 30 of the empty buckets pass
+_RAREST_WORD = 0.01
+
+Count = Annotated[float, Field(ge=1e-3, le=1e15)]
+Bucket = Annotated[int, Field(ge=0, lt=BUCKETS)]
+Frequency = Annotated[float, Field(ge=1e-6, le=1)]
+
+
+@dataclass(frozen=True)
+class Noised:
+    """A released sum, with the standard deviation of the noise in each of its coordinates."""
+
+    values: NDArray[np.float64]
+    deviation: float
+
+
+class Blueprint(Frozen):
+    codes: tuple[Annotated[dict[str, Count], Field(min_length=1, max_length=MAX_CODES)], ...]
+    """For each task, the codes that have weights of their own, with about how many have each."""
+    rare: Count = 1.0
+    """How many patients are taken to have any other code."""
+    counted: dict[Bucket, Frequency] = {}
+    """The words that stand clear of the noise, with about what share of patients has each."""
+    described: dict[Bucket, Frequency] = {}
+    """The other words of the kept codes' descriptions."""
+
+    @model_validator(mode="after")
+    def _limit_size(self) -> Self:
+        if len(self.words) * sum(map(len, self.codes)) > MAX_WORD_WEIGHTS:
+            raise ValueError(f"Words times codes is over {MAX_WORD_WEIGHTS:,}")
+        return self
+
+    @property
+    def words(self) -> dict[int, float]:
+        return self.counted | self.described
+
+    def locate_codes(self, study: Study) -> list[Indices]:
+        """Return the kept codes' positions in each task's list."""
+        located = []
+        for task, codes in zip(study.tasks.values(), self.codes, strict=True):
+            if not codes.keys() <= task.code_list.positions.keys():
+                raise ValueError("A code is not in its task's list")
+            located.append(np.array([task.code_list.positions[code] for code in codes]))
+        return located
+
+
+def draw_blueprint(study: Study, labels: Noised, words: Noised | None) -> Blueprint:
+    """Keep the codes and words whose counts stand clear of the noise."""
+    rare = math.sqrt(max(labels.deviation, 3) * 0.3)
+    lists = [task.code_list.codes for task in study.tasks.values()]
+    by_task = np.split(labels.values, np.cumsum([len(codes) for codes in lists])[:-1])
+    codes, described = [], []
+    for names, counts, glossary in zip(lists, by_task, read_glossaries(study), strict=True):
+        kept = _choose_codes(Noised(counts, labels.deviation), glossary)
+        codes.append({names[i]: max(float(counts[i]), rare) for i in kept})
+        described.append(glossary.profiles[kept].indices)
+    if words is None:
+        return Blueprint(codes=tuple(codes), rare=rare)
+
+    room = MAX_WORD_WEIGHTS // sum(map(len, codes))
+    commonest = np.argsort(-words.values, kind="stable")[: min(study.model.words, room)]
+    clear = commonest[words.values[commonest] > _CLEAR_WORD * words.deviation]
+    others = np.setdiff1d(np.concatenate(described), clear)[: room - len(clear)]
+    # The commonest words are in nearly every record, which gives the counts their scale.
+    everyone = max(words.values[commonest[:5]].mean(), 1e-9)
+    shares = (words.values.clip(min=words.deviation) / everyone).clip(_RAREST_WORD, 1).round(5)
+    return Blueprint(
+        codes=tuple(codes),
+        rare=rare,
+        counted={int(word): shares[word] for word in np.sort(clear)},
+        described={int(word): shares[word] for word in others},
+    )
+
+
+def _choose_codes(counts: Noised, glossary: Glossary) -> Indices:
+    size, described = len(counts.values), len(glossary.described)
+    chances = np.full(size, (_FALSE_UNDESCRIBED if described else _FALSE_DESCRIBED) / size)
+    chances[glossary.described] = _FALSE_DESCRIBED / max(described, 1)
+    keep = counts.values > np.maximum(-ndtri(chances.clip(max=0.5)) * counts.deviation, 0.5)
+    keep[counts.values.argmax()] = True
+    return np.flatnonzero(keep)

@@ -1,0 +1,50 @@
+"""Starting a study from an earlier model."""
+
+from dataclasses import dataclass
+
+from ..study.errors import EpsiloError
+from ..study.schema import Study
+from .card import Ancestor
+from .design import Design, design_from
+from .saved import load_model
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    design: Design
+    ancestors: tuple[Ancestor, ...]
+    """The parent first."""
+    is_protected: bool
+    """Whether the parent may be shown to other registries."""
+
+
+def inherit(study: Study) -> Inheritance | None:
+    """Return what the study takes from the model that `model.start` names, if it names one."""
+    if study.model.start is None:
+        return None
+    parent = load_model(study.model.start, device="cpu")
+    if _shape(parent.study) != _shape(study):
+        raise EpsiloError(
+            f"model.start: {study.model.start} has other tasks, descriptions or [model] settings. "
+            f"Copy them from the study {parent.study.name!r}."
+        )
+    provenance = parent.provenance
+    ancestor = Ancestor(
+        name=parent.study.name,
+        sha256=parent.sha256,
+        guarantee=provenance.guarantee,
+        cohorts=parent.study.data.cohorts,
+    )
+    return Inheritance(
+        design_from(parent.blueprint, parent.coder),
+        (ancestor, *provenance.ancestors),
+        is_protected=provenance.kind == "federated",
+    )
+
+
+def _shape(study: Study) -> object:
+    return (
+        [(name, task.codes) for name, task in study.tasks.items()],
+        study.model.model_dump(exclude={"start", "words", "tokenizer", "dropout", "max_tokens"}),
+        study.attachments,
+    )

@@ -1,0 +1,206 @@
+"""The default coder: linear in a report's words, and in how well it fits each code's wording.
+
+A first pass scores the codes from those two. A second adds what the first pass says about the
+other codes, so that a lung suggests the histologies that lungs have.
+
+Each parameter is multiplied by a public scale before use. Clipping and noise act on the
+parameters, so a larger scale gives a weight more of each patient's bounded gradient.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, diags_array, vstack
+from torch import Tensor, nn
+
+from ..records.patients import Indices
+from ..study.schema import Study
+from .blueprint import Blueprint
+from .corpus import Corpus
+from .glossary import KINDS, NO_CODE, read_glossaries
+from .scores import Scores
+
+_WORD_SCALE, _DESCRIBED_BOOST = 0.7, 5.0
+_CONTEXT_SCALE, _BIAS_SCALE, _EVIDENCE_SCALE = 0.5, 0.15, 0.3
+_EVIDENCE_START = 3.0
+_PRIOR_WEIGHT = 0.7
+_REPETITION, _PROMINENCE = 0.5, 1.0
+_CONTEXT_CODES = 128
+_LEAST_REMAINDER = 0.1  # of a report's length, once the common direction is taken out
+_LEAST_PARENT = 1e-4
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The codes of one task whose wording fits each record. Shapes start [records, best]."""
+
+    extra: Tensor
+    """A code that has no weights of its own and so needs a further column, or `NO_CODE`."""
+    columns: Tensor
+    """Where each match adds to the logits."""
+    evidence: Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Records whose word features, of length at most one, are `words - outer(along, common)`."""
+
+    words: Tensor
+    along: Tensor
+    candidates: list[Candidates]
+
+
+class LinearCoder(nn.Module):
+    word_scales: Tensor  # [words, codes]
+    context_scales: Tensor  # [context codes + 1]
+    evidence_scale: Tensor
+    rarity: Tensor  # [words]
+    common: Tensor  # [words]
+    context_codes: Tensor
+    priors: Tensor  # [codes]
+    rare_priors: Tensor  # [tasks]
+
+    def __init__(self, study: Study, blueprint: Blueprint) -> None:
+        super().__init__()
+        self._buckets = np.array(list(blueprint.words), dtype=np.int64)
+        self._kept = blueprint.locate_codes(study)
+        self._list_sizes = [len(task.code_list.codes) for task in study.tasks.values()]
+        self._parents = _find_parents(study)
+        self.sizes = [len(kept) for kept in self._kept]
+        for name, values in self._derive_buffers(study, blueprint).items():
+            self.register_buffer(name, torch.as_tensor(values).contiguous())
+        # Words come first: they are the weights that are shrunk after training.
+        self.words = nn.Parameter(torch.zeros_like(self.word_scales))
+        self.context = nn.Parameter(
+            self.priors.new_zeros(len(self.context_scales), sum(self.sizes))
+        )
+        start = [_EVIDENCE_START / _EVIDENCE_SCALE] * KINDS + [0.0]
+        self.evidence = nn.Parameter(self.priors.new_tensor([start] * len(self.sizes)))
+
+    def _derive_buffers(self, study: Study, blueprint: Blueprint) -> dict[str, np.ndarray]:
+        """These are saved with the weights, so a saved model outlives the constants above."""
+        shares = np.array(list(blueprint.words.values()))
+        rarity = 1 - np.log(shares)
+        common = np.where(np.isin(self._buckets, list(blueprint.counted)), shares * rarity, 0)
+        glossaries = zip(read_glossaries(study), self._kept, strict=True)
+        profiles = csr_array(vstack([glossary.profiles[kept] for glossary, kept in glossaries]))
+        described = profiles[:, self._buckets].toarray().T.astype(np.float64)
+        counts = np.array([count for codes in blueprint.codes for count in codes.values()])
+        context_codes = np.sort(np.argsort(-counts, kind="stable")[:_CONTEXT_CODES])
+        return {
+            "word_scales": _WORD_SCALE * (1 + _DESCRIBED_BOOST * described),
+            "context_scales": np.array([_CONTEXT_SCALE] * len(context_codes) + [_BIAS_SCALE]),
+            "evidence_scale": np.array([_EVIDENCE_SCALE]),
+            "rarity": rarity,
+            "common": common / (np.linalg.norm(common) or 1),
+            "context_codes": context_codes,
+            "priors": _PRIOR_WEIGHT * np.log(counts),
+            "rare_priors": np.full(len(self.sizes), _PRIOR_WEIGHT * math.log(blueprint.rare)),
+        }
+
+    def weigh_words(self, corpus: Corpus, records: Indices) -> tuple[csr_array, np.ndarray]:
+        """Return a batch's `words` and `along`."""
+        bags = corpus.bags
+        words = bags.mentions[records].astype(np.float64)
+        prominence = bags.prominence[records].data
+        words.data = 1 + _REPETITION * np.log(words.data) + _PROMINENCE * prominence
+        words = words[:, self._buckets]
+        words.data *= self.rarity.cpu().numpy()[words.indices]
+        along = words @ self.common.cpu().numpy()
+        squares = words.power(2).sum(axis=1)
+        lengths = np.sqrt(np.maximum(squares - along**2, _LEAST_REMAINDER**2 * squares))
+        inverses = 1 / np.where(lengths > 0, lengths, 1)
+        return csr_array(diags_array(inverses) @ words), along * inverses
+
+    def score(self, corpus: Corpus) -> Iterator[tuple[Indices, list[Scores]]]:
+        """Yield every record's scores, a batch at a time."""
+        for rows, _ in corpus.words.pieces():
+            records = np.arange(rows.start, rows.stop)
+            yield records, self(self.prepare(corpus, records, *self.weigh_words(corpus, records)))
+
+    def prepare(
+        self, corpus: Corpus, records: Indices, words: csr_array, along: np.ndarray
+    ) -> Batch:
+        candidates = []
+        for kept, size, matches in zip(self._kept, self._list_sizes, corpus.matches, strict=True):
+            codes = matches.codes[records].astype(np.int64)
+            places = np.full(size + 1, -1)  # the last is NO_CODE's
+            places[kept] = np.arange(len(kept))
+            is_extra = places[codes] < 0
+            columns = np.where(is_extra, len(kept) + np.arange(codes.shape[1]), places[codes])
+            evidence = np.dstack([matches.evidence[records], is_extra / np.float32(2)])
+            arrays = np.where(is_extra, codes, NO_CODE), columns, evidence
+            candidates.append(Candidates(*map(self.place, arrays)))
+        return Batch(self.place(words), self.place(along), candidates)
+
+    def place(self, array: np.ndarray | csr_array) -> Tensor:
+        """Return `array` as a tensor on this coder's device."""
+        if isinstance(array, np.ndarray):
+            return torch.from_numpy(array).to(self.priors.device)
+        rows = csr_array(array.sorted_indices())
+        starts, columns, values = map(self.place, (rows.indptr, rows.indices, rows.data))
+        with warnings.catch_warnings(action="ignore"):  # torch calls its sparse rows "beta"
+            return torch.sparse_csr_tensor(starts, columns, values, rows.shape)
+
+    def forward(self, batch: Batch) -> list[Scores]:
+        return self.read(batch)[0]
+
+    def read(self, batch: Batch) -> tuple[list[Scores], Tensor]:
+        """Return the scores, and the context features that the second pass used."""
+        weights = self.words * self.word_scales
+        logits = batch.words @ weights + self.priors + self.context[-1] * self.context_scales[-1]
+        logits = logits.addr(batch.along, self.common @ weights, alpha=-1)
+        first = [
+            self._weigh_evidence(task, own, batch.candidates[task])
+            for task, own in enumerate(logits.split(self.sizes, dim=1))
+        ]
+        with torch.no_grad():
+            opinions = [
+                scores.logits.softmax(dim=1)[:, :size]
+                for scores, size in zip(self._follow_parents(first), self.sizes, strict=True)
+            ]
+            context = torch.cat(opinions, dim=1)[:, self.context_codes]
+            context = nn.functional.pad(context, (0, 1), value=1) * self.context_scales
+        changes = (context[:, :-1] @ self.context[:-1]).split(self.sizes, dim=1)
+        for scores, change in zip(first, changes, strict=True):
+            scores.logits[:, : change.shape[1]] += change
+        return self._follow_parents(first), context
+
+    def _weigh_evidence(self, task: int, own: Tensor, candidates: Candidates) -> Scores:
+        """Add to the kept codes' logits, and give the extra codes theirs."""
+        extra = torch.where(candidates.extra == NO_CODE, -math.inf, self.rare_priors[task])
+        fits = candidates.evidence.double() @ (self.evidence[task] * self.evidence_scale)
+        kept = self.place(self._kept[task]).expand(len(own), -1)
+        return Scores(
+            torch.cat([kept, candidates.extra], dim=1),
+            torch.cat([own, extra], dim=1).scatter_add_(1, candidates.columns, fits),
+        )
+
+    def _follow_parents(self, scores: list[Scores]) -> list[Scores]:
+        """Make each subsite as likely as its site allows. The site learns nothing from this."""
+        scores = list(scores)
+        for task, (parent, parent_codes) in self._parents.items():
+            wide, narrow = scores[parent], scores[task]
+            chances = wide.logits.new_full((len(wide.codes), self._list_sizes[parent]), 0)
+            chances.scatter_add_(1, wide.codes.clamp(min=0), wide.logits.detach().softmax(dim=1))
+            support = chances.add_(_LEAST_PARENT).log_()
+            support = support.gather(1, self.place(parent_codes)[narrow.codes])
+            scores[task] = Scores(narrow.codes, narrow.logits + support)
+        return scores
+
+
+def _find_parents(study: Study) -> dict[int, tuple[int, Indices]]:
+    """For each task whose codes lie within another's, return that task and each code's parent."""
+    tasks = list(study.tasks.values())
+    parents = {}
+    for number, task in enumerate(tasks):
+        wider = [i for i, other in enumerate(tasks) if other.codes == task.code_list.within]
+        if len(wider) == 1:
+            wide = tasks[wider[0]].code_list
+            codes = [wide.positions[wide.read(code) or ""] for code in task.code_list.codes]
+            parents[number] = wider[0], np.array(codes)
+    return parents

@@ -1,0 +1,41 @@
+"""A model's trainable parameters as one flat vector, which is how they travel."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ..study.errors import EpsiloError
+
+Weights = NDArray[np.float32]
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def count_weights(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in trainable(model))
+
+
+def read_weights(model: nn.Module) -> Weights:
+    pieces = [parameter.detach().flatten().float().cpu() for parameter in trainable(model)]
+    return torch.cat(pieces).numpy()
+
+
+def load_weights(model: nn.Module, weights: Weights) -> None:
+    start = 0
+    with torch.no_grad():
+        for parameter in trainable(model):
+            piece = torch.tensor(weights[start : start + parameter.numel()])
+            parameter.copy_(piece.view_as(parameter))
+            start += parameter.numel()
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """Return the named device. `auto` is CUDA when it is present."""
+    present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    chosen = {"auto": present[:2][-1], "cuda": "cuda:0"}.get(name, name)
+    if chosen not in present:
+        raise EpsiloError(f"No device is named {name!r} here. Give auto or {' or '.join(present)}.")
+    return torch.device(chosen)

@@ -1,0 +1,80 @@
+"""Flower, imported with its telemetry off. Its non-public names are used here and nowhere else."""
+
+import os
+
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
+
+import secrets
+import time
+from collections.abc import Iterable
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+__all__ = [
+    "Array",
+    "ArrayRecord",
+    "BareGrid",
+    "ClientApp",
+    "ConfigRecord",
+    "Context",
+    "Error",
+    "Grid",
+    "Message",
+    "RecordDict",
+    "ServerApp",
+    "new_context",
+    "stamp",
+]
+
+_RUN = 1
+
+
+def new_context(node: int = 0) -> Context:
+    """Return what Flower's own runtime would hand to an app."""
+    TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN, 1, 1
+    return Context(run_id=_RUN, node_id=node, node_config={}, state=RecordDict(), run_config={})
+
+
+class BareGrid(Grid):
+    """What every `Grid` needs outside Flower's runtime. A subclass moves the messages."""
+
+    def __init__(self) -> None:
+        new_context()
+        self._run = Run.create_empty(_RUN)
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        awaited, replies, start = set(self.push_messages(messages)), [], time.monotonic()
+        while awaited and (timeout is None or time.monotonic() - start < timeout):
+            replies += self.pull_messages(awaited)
+            awaited -= {reply.metadata.reply_to_message_id for reply in replies}
+        return replies
+
+
+def stamp(message: Message) -> str:
+    """Give a message the identifier that its reply will quote."""
+    identifier = message.metadata.__dict__["_message_id"] = secrets.token_hex(16)
+    return identifier

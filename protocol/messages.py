@@ -1,0 +1,153 @@
+"""All that the two Flower apps say to each other. A key that is not listed here is an error."""
+
+from functools import cached_property
+from typing import ClassVar, Literal, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from ..privacy.plan import Plan, Statistic
+from ..privacy.policy import Refusal
+from ..study.schema import MAX_REGISTRIES, Frozen, Name, Study
+from .flower import Array, ArrayRecord, ConfigRecord, RecordDict
+from .identity import Digest, Identity, Label, Member, Signature, digest
+
+DTYPES = ("<f4", "<u4", "<u8")
+
+M = TypeVar("M", bound=Frozen)
+
+
+class Proposal(Frozen):
+    """What a registry agrees to. Every later request names it by its digest."""
+
+    name: Name
+    nonce: Digest
+    plan: Plan
+    roster: tuple[Member, ...] = Field(min_length=1, max_length=MAX_REGISTRIES)
+    quorum: int = Field(ge=1)
+    study: Study | None
+    """None for a researcher's own model, which only a simulated registry accepts."""
+
+    @model_validator(mode="after")
+    def _check_roster(self) -> Self:
+        for field in ("name", "identity", "mask_key"):
+            if len({getattr(member, field) for member in self.roster}) < len(self.roster):
+                raise ValueError("A member is listed twice")
+        return self
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.model_dump_json().encode())
+
+    @cached_property
+    def members(self) -> dict[str, Member]:
+        return {member.name: member for member in self.roster}
+
+
+class Head(Frozen):
+    """The end of a registry's log, and the sum of its charges. Neither depends on a record."""
+
+    sequence: int = Field(ge=0, lt=2**63)
+    entry: Digest
+    mu_squared: float = Field(ge=0, allow_inf_nan=False)
+    slack: float = Field(ge=0, allow_inf_nan=False)
+
+
+class Answer(Frozen):
+    request: Digest
+    verdict: Literal["yes", "pending"] | Refusal
+    share: Digest | None = None
+    head: Head | None = None
+
+
+class Reply(Frozen):
+    answer: Answer
+    signature: Signature
+
+    @classmethod
+    def of(cls, answer: Answer, identity: Identity) -> Self:
+        return cls(answer=answer, signature=identity.sign("reply", answer.model_dump_json()))
+
+    def is_from(self, member: Member) -> bool:
+        return member.signed("reply", self.answer.model_dump_json(), self.signature)
+
+
+class Request(Frozen):
+    KIND: ClassVar[str]
+
+    proposal: Digest
+    witness: Reply | None = None
+    """The registry's own latest reply, by which it can tell that its ledger has gone back."""
+
+    @property
+    def digest(self) -> str:
+        """The same at every registry that is asked the same."""
+        return digest(f"{self.KIND} {self.model_dump_json(exclude={'witness'})}".encode())
+
+
+class Inquiry(Request):
+    """Asks whether a registry takes part. The proposal is sent only to one that lacks it."""
+
+    KIND = "query.inquire"
+
+    text: Proposal | None = None
+
+
+class Round(Request):
+    """Asks for one release. The weights, if any, travel beside it."""
+
+    KIND = "train.release"
+
+    statistic: Statistic
+    number: int = Field(default=0, ge=0, lt=2**31)
+    roster: tuple[Label, ...] = Field(max_length=MAX_REGISTRIES)
+    blueprint: str = ""
+    weights: Digest | None = None
+    local_step_size: float = Field(default=0, ge=0, allow_inf_nan=False)
+
+
+class Ending(Request):
+    KIND = "query.end"
+
+    outcome: Literal["finished", "failed", "cancelled"]
+
+
+INTRODUCE = "query.introduce"
+"""Asks a node for its `Member` card."""
+
+
+def pack(body: Frozen | None, array: Array | None = None) -> RecordDict:
+    return pack_raw(body.model_dump_json().encode() if body else b"", array)
+
+
+def pack_raw(body: bytes, array: Array | None) -> RecordDict:
+    content = RecordDict({"body": ConfigRecord({"json": body})})
+    if array is not None:
+        content["array"] = ArrayRecord({"flat": array})  # Flower is slow with many arrays
+    return content
+
+
+def unpack_raw(content: RecordDict) -> tuple[bytes, Array | None]:
+    """Return a message's body and array. Anything else in it is a `ValueError`."""
+    match {name: dict(record) for name, record in content.items()}:
+        case {"body": {"json": bytes(body), **more}, **rest} if not more and not rest:
+            return body, None
+        case {"body": {"json": bytes(body), **more}, "array": {"flat": Array() as array}} if (
+            not more and len(content) == 2 and len(content["array"]) == 1
+        ):
+            return body, array
+    raise ValueError("Not a message of this protocol")
+
+
+def unpack(content: RecordDict, model: type[M]) -> tuple[M, NDArray | None]:
+    """Return a message's validated body and its array, or raise `ValueError`."""
+    body, array = unpack_raw(content)
+    if array is not None and array.dtype not in DTYPES:
+        raise ValueError("Not an array of this protocol")
+    values = None if array is None else np.frombuffer(array.data, array.dtype)
+    return model.model_validate_json(body), values
+
+
+def to_array(values: NDArray) -> Array:
+    return Array(dtype=values.dtype.str, shape=values.shape, stype="raw", data=values.tobytes())

@@ -1,0 +1,76 @@
+"""Writes files so that nothing is lost, half written or taken for a formula."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import polars as pl
+
+from ..study.errors import EpsiloError
+
+_FORMULA = r"^\s*[=+\-@]."
+_NUMBER = r"^[+-]?\d+(\.\d+)?$"
+
+
+def require_unused(path: Path) -> None:
+    """Refuse a path that holds anything."""
+    with _explained(path):
+        if any(path.iterdir()) if path.is_dir() else path.exists():
+            raise EpsiloError(f"{path}: This already exists. Move it, or choose another name.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path at which to make a file or a folder, which becomes `path` once it is whole."""
+    path = path.absolute()
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with _explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            for file in draft.iterdir() if draft.is_dir() else [draft]:
+                with file.open("r+b") as written:
+                    os.fsync(written.fileno())
+            if draft.is_dir() and path.is_dir():
+                path.rmdir()  # Windows renames onto no folder, and this fails if it holds anything
+            draft.replace(path)
+        finally:
+            if draft.is_dir():
+                shutil.rmtree(draft)
+            draft.unlink(missing_ok=True)
+
+
+def write_table(pieces: Iterable[pl.DataFrame], path: Path) -> None:
+    """Write `pieces` as one CSV, TSV or Parquet file, according to its name."""
+    suffix = path.suffix.lower()
+    if suffix not in (".csv", ".tsv", ".parquet"):
+        raise EpsiloError(f"{path}: Give a name that ends in .csv, .tsv or .parquet.")
+    with replacing(path) as draft, draft.open("wb") as file:
+        if suffix == ".parquet":
+            pl.concat(pieces).write_parquet(file)
+            return
+        for number, piece in enumerate(pieces):
+            _disarm(piece).write_csv(
+                file, include_header=number == 0, separator="\t" if suffix == ".tsv" else ","
+            )
+
+
+def _disarm(table: pl.DataFrame) -> pl.DataFrame:
+    """Put an apostrophe before any text that a spreadsheet would run."""
+    text = pl.col(pl.String)
+    armed = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
+    table = table.with_columns(pl.when(armed).then("'" + text).otherwise(text).name.keep())
+    return table.rename(lambda name: f"'{name}" if name.startswith(tuple("=+-@")) else name)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise EpsiloError(
+            f"{path}: Cannot write here: {error.strerror or error}. Check the path and the disk."
+        ) from None

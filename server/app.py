@@ -1,0 +1,109 @@
+"""The Flower `ServerApp`: approval, counts, then rounds of training."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..models.blueprint import Noised
+from ..protocol.flower import Context, Grid, ServerApp
+from ..protocol.identity import digest
+from ..protocol.messages import Ending, Round, to_array
+from ..records.words import BUCKETS
+from .descent import Descent, advance, begin, conclude
+from .federation import Federation
+from .job import Cancelled, Job, Progress, StudyFailed
+
+_CHANCES = 2  # each miss may cost a round, so a registry is taken back only after its first
+
+
+def build_app(open_job: Callable[[Grid, Context], Job]) -> ServerApp:
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        job = open_job(grid, context)
+        federation = Federation(grid, job)
+        try:
+            _conduct(federation, job)
+        except (StudyFailed, Cancelled) as stop:
+            outcome = "cancelled" if isinstance(stop, Cancelled) else "failed"
+            federation.announce(Ending(proposal=job.proposal.digest, outcome=outcome))
+            raise
+        federation.announce(Ending(proposal=job.proposal.digest, outcome="finished"))
+
+    return app
+
+
+def _conduct(federation: Federation, job: Job) -> None:
+    if (descent := job.journal.restore()) is None:
+        federation.await_approval()
+        job.journal.report(Progress("queued"))
+    with job.journal.turn():
+        if descent is None:
+            federation.await_approval()  # the studies before this one may have used the budget
+            descent = _count(federation, job)
+            job.journal.save(descent)
+        federation.recall(_recallable(descent, set(descent.misses)))
+        plan = job.proposal.plan
+        while descent.round < plan.rounds(plan.by_statistic["gradients"]):
+            descent = _train(federation, job, descent)
+            job.journal.save(descent)
+        job.journal.finish(descent.blueprint, conclude(descent))
+
+
+def _count(federation: Federation, job: Job) -> Descent:
+    proposal = job.proposal
+    roster = tuple(proposal.members)
+    tasks = proposal.study.tasks.values() if proposal.study else ()
+    sizes = {"patients": 1, "labels": sum(len(t.code_list.codes) for t in tasks), "words": BUCKETS}
+    counts: dict[str, Noised] = {}
+    for statistic in proposal.plan.by_statistic:
+        if statistic in sizes:
+            round = Round(proposal=proposal.digest, statistic=statistic, roster=roster)
+            outcome = federation.release(round, None, size=sizes[statistic])
+            if outcome.total is None:
+                raise StudyFailed(_explain(outcome.failed))
+            counts[statistic] = outcome.total
+    return begin(job.design(counts), counts["patients"], proposal.plan, job.training, roster)
+
+
+def _train(federation: Federation, job: Job, descent: Descent) -> Descent:
+    """Run one round. Its request follows from `descent` alone, so a restart repeats it exactly."""
+    proposal = job.proposal
+    weights = to_array(descent.weights)
+    round = Round(
+        proposal=proposal.digest,
+        statistic="gradients",
+        number=descent.round,
+        roster=descent.roster,
+        blueprint=descent.blueprint,
+        weights=digest(weights.data),
+        # Each registry steps as if the others' gradients were like its own.
+        local_step_size=descent.step_size * len(descent.roster),
+    )
+    outcome = federation.release(round, weights, size=len(descent.weights))
+    for name, reason in outcome.failed.items():
+        job.journal.leave_out(name, reason)
+    present = (set(descent.roster) - outcome.failed.keys()) | federation.returned
+    federation.returned = set()
+    if len(present) < proposal.quorum:
+        if proposal.plan.masked or outcome.total is None:
+            raise StudyFailed(_explain(outcome.failed))
+        present |= set(descent.roster)  # the others' shares stand alone, so ask them all again
+    descent = replace(
+        descent if outcome.total is None else advance(descent, outcome.total),
+        round=descent.round + 1,
+        roster=tuple(name for name in proposal.members if name in present),
+        misses=dict(Counter(descent.misses) + Counter(outcome.failed.keys())),
+    )
+    federation.recall(_recallable(descent, set(outcome.failed)))
+    return descent
+
+
+def _recallable(descent: Descent, names: set[str]) -> set[str]:
+    return {name for name in names - set(descent.roster) if descent.misses[name] < _CHANCES}
+
+
+def _explain(failed: dict[str, str]) -> str:
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in failed.items())
+    return f"Too few registries are left. {reasons}."

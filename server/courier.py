@@ -1,0 +1,124 @@
+"""Carries requests to registries by name over any Flower `Grid`, and checks what comes back."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from numpy.typing import NDArray
+
+from ..privacy.policy import Refusal
+from ..protocol.flower import Array, Grid, Message
+from ..protocol.identity import Member, digest
+from ..protocol.messages import INTRODUCE, Reply, Request, pack, unpack
+from .job import Job
+
+_POLL = 0.05  # seconds
+_RETRY = 1.0
+
+
+@dataclass(frozen=True)
+class Response:
+    verdict: str
+    """`yes`, `pending`, a `Refusal`, or what is wrong with the reply."""
+    share: NDArray | None = None
+
+
+_GARBLED = Response("its reply is malformed, or is not signed by it")
+
+
+@dataclass
+class _Errand:
+    request: Request
+    array: Array | None
+    due: float
+    message: str | None = None
+
+
+class Reception:
+    """Learns which registry each Flower node is."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.cards: dict[int, Member] = {}
+        self._grid = grid
+        self._asked: dict[str, int] = {}
+        self._due: dict[int, float] = {}
+
+    def refresh(self) -> None:
+        for node in self._grid.get_node_ids():
+            known = node in self.cards or node in self._asked.values()
+            if not known and time.monotonic() >= self._due.get(node, 0):
+                for message in self._grid.push_messages([Message(pack(None), node, INTRODUCE)]):
+                    self._asked[message] = node
+        for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
+            node = self._asked.pop(reply.metadata.reply_to_message_id)
+            self._due[node] = time.monotonic() + _RETRY
+            with suppress(ValueError):
+                if (card := unpack(reply.content, Member)[0]).is_genuine:
+                    self.cards[node] = card
+
+
+class Courier:
+    """Holds at most one request for each registry, and repeats it until there is an answer."""
+
+    def __init__(self, grid: Grid, job: Job) -> None:
+        self._grid, self._job = grid, job
+        self._reception = Reception(grid)
+        self._errands: dict[str, _Errand] = {}
+
+    def send(
+        self, names: Iterable[str], request: Request, array: Array | None = None, delay: float = 0
+    ) -> None:
+        for name in names:
+            self._errands[name] = _Errand(request, array, time.monotonic() + delay)
+
+    def collect(self) -> dict[str, Response]:
+        """Return the responses that have come, after a short wait if there are none."""
+        start = time.monotonic()
+        self._dispatch()
+        sent = {errand.message: name for name, errand in self._errands.items() if errand.message}
+        responses = {}
+        for message in self._grid.pull_messages(list(sent)) if sent else ():
+            name = sent[message.metadata.reply_to_message_id]
+            errand = self._errands.pop(name)
+            if not message.has_error():
+                responses[name] = self._read(name, errand.request, message)
+            elif message.error.reason == Refusal.MALFORMED:
+                responses[name] = Response(Refusal.MALFORMED)
+            else:  # a full disk or a lost node may come right, perhaps under a new number
+                self._reception.cards.pop(self._node_of(name) or 0, None)
+                self.send([name], errand.request, errand.array, delay=_RETRY)
+        if not responses:
+            time.sleep(max(0, start + _POLL - time.monotonic()))
+        return responses
+
+    def _node_of(self, name: str) -> int | None:
+        cards, member = self._reception.cards, self._job.proposal.members[name]
+        return next((node for node in reversed(cards) if cards[node] == member), None)
+
+    def _dispatch(self) -> None:
+        now = time.monotonic()
+        due = {name: e for name, e in self._errands.items() if not e.message and e.due <= now}
+        if any(self._node_of(name) is None for name in due):
+            self._reception.refresh()
+        for name, errand in due.items():
+            if (node := self._node_of(name)) is not None:
+                witness = {"witness": self._job.journal.witness(name)}
+                content = pack(errand.request.model_copy(update=witness), errand.array)
+                message = Message(content, node, errand.request.KIND)
+                errand.message = next(iter(self._grid.push_messages([message])), None)
+
+    def _read(self, name: str, request: Request, message: Message) -> Response:
+        try:
+            reply, share = unpack(message.content, Reply)
+        except ValueError:
+            return _GARBLED
+        answer = reply.answer
+        if not (
+            reply.is_from(self._job.proposal.members[name])
+            and answer.request == request.digest
+            and answer.share == (None if share is None else digest(share.data))
+        ):
+            return _GARBLED
+        self._job.journal.record(name, request, reply)
+        return Response(answer.verdict, share)

@@ -1,0 +1,82 @@
+"""The optimiser. It runs after the sum, so all of its state comes from noised values."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ..models.blueprint import Noised
+from ..models.design import Design
+from ..models.weights import Weights
+from ..privacy.plan import Plan
+from ..study.schema import Training
+
+_SHRINKAGE = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Descent:
+    """All that is needed to go on from the start of `round`."""
+
+    blueprint: str
+    step_size: float
+    """What a noised sum is multiplied by."""
+    momentum: float
+    origin: Weights
+    """The starting values of the first weights, which `conclude` shrinks toward."""
+    weights: Weights
+    velocity: Weights
+    variance: float = 0.0
+    """Of the noise that has built up in each weight."""
+    round: int = 0
+    roster: tuple[str, ...]
+    misses: dict[str, int] = field(default_factory=dict)
+    """How often each registry has been left out."""
+
+
+def begin(
+    design: Design, patients: Noised, plan: Plan, training: Training, roster: tuple[str, ...]
+) -> Descent:
+    """Choose the step size: as long as stability allows, and shorter the greater the noise."""
+    release = plan.by_statistic["gradients"]
+    # Never the size of the real batch, which is secret.
+    batch = max(float(patients.values[0]), patients.deviation, 1) * release.sampling_rate
+    noise = plan.total_deviation(release, registries=len(roster)) * math.sqrt(plan.rounds(release))
+    if training.learning_rate is not None:
+        step_size = training.learning_rate / batch
+    else:
+        inverse = batch * release.bound / design.pace.longest_step
+        step_size = (1 - training.momentum) / (inverse + noise / design.pace.tolerated_noise)
+    return Descent(
+        blueprint=design.blueprint,
+        step_size=step_size,
+        momentum=training.momentum,
+        origin=design.weights[: design.sparse],
+        weights=design.weights,
+        velocity=np.zeros_like(design.weights),
+        roster=roster,
+    )
+
+
+def advance(descent: Descent, gradient: Noised) -> Descent:
+    """Take one step with Nesterov's momentum."""
+    step = np.multiply(gradient.values, descent.step_size, dtype=np.float32)
+    velocity = descent.momentum * descent.velocity + step
+    step += descent.momentum * velocity
+    noise = gradient.deviation * descent.step_size / (1 - descent.momentum)
+    return replace(
+        descent,
+        weights=np.subtract(descent.weights, step, out=step),
+        velocity=velocity,
+        variance=descent.variance + noise**2,
+    )
+
+
+def conclude(descent: Descent) -> Weights:
+    """Return the final weights, having shrunk the changes that noise could explain."""
+    weights = descent.weights.copy()
+    if descent.variance > 0:
+        change = weights[: len(descent.origin)].astype(np.float64) - descent.origin
+        kept = change**2 / (change**2 + _SHRINKAGE * descent.variance)
+        weights[: len(descent.origin)] = descent.origin + kept * change
+    return weights

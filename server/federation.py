@@ -1,0 +1,109 @@
+"""Asks a study's registries for their approval and their releases, and bears with their faults."""
+
+import time
+from dataclasses import dataclass, field
+
+from ..models.blueprint import Noised
+from ..privacy.aggregation import aggregate
+from ..privacy.noise import Lattice
+from ..privacy.policy import Refusal
+from ..protocol.flower import Array, Grid
+from ..protocol.messages import Ending, Inquiry, Round
+from .courier import Courier, Response
+from .job import Job, Progress, StudyFailed
+
+_ASK_AGAIN = 0.5  # seconds
+_FAREWELL = 3.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    total: Noised | None
+    """None if the round is lost. It still counts against the plan."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """The registries to leave out from now on, with the reasons."""
+
+
+class Federation:
+    def __init__(self, grid: Grid, job: Job) -> None:
+        self._job, self._proposal = job, job.proposal
+        self._courier = Courier(grid, job)
+        self._inquiry = Inquiry(proposal=job.proposal.digest)
+        self.returned: set[str] = set()
+        """Registries that were left out and have since answered `recall`."""
+
+    def await_approval(self) -> None:
+        """Return once every member has said yes. One refusal ends the study."""
+        awaited = set(self._proposal.members)
+        self._courier.send(awaited, self._inquiry)
+        told = set()
+        while awaited:
+            self._job.journal.report(Progress("proposed", awaited=tuple(sorted(awaited))))
+            for name, response in self._courier.collect().items():
+                if response.verdict == "yes":
+                    awaited.remove(name)
+                elif response.verdict == "pending":
+                    self._courier.send([name], self._inquiry, delay=_ASK_AGAIN)
+                elif response.verdict == Refusal.UNKNOWN_PLAN and name not in told:
+                    told.add(name)
+                    whole = Inquiry(proposal=self._proposal.digest, text=self._proposal)
+                    self._courier.send([name], whole)
+                else:
+                    raise StudyFailed(f"{name} refused: {response.verdict}.")
+
+    def recall(self, names: set[str]) -> None:
+        self._courier.send(names, self._inquiry)
+
+    def release(self, round: Round, weights: Array | None, *, size: int) -> Outcome:
+        """Ask for one release of `size` coordinates, and add up the shares."""
+        plan = self._proposal.plan
+        release = plan.by_statistic[round.statistic]
+        lattice = Lattice.of(plan, release, registries=len(round.roster))
+        responses = self._gather(round, weights)
+        shares, failed = [], {}
+        for name in round.roster:
+            response = responses.get(name, Response("it missed the deadline"))
+            if response.verdict == Refusal.ROUND_USED and round.statistic == "gradients":
+                continue  # we have gone back in time, through no fault of theirs
+            if response.verdict != "yes":
+                failed[name] = response.verdict
+            elif (share := response.share) is None or (share.dtype, len(share)) != (
+                lattice.dtype,
+                size,
+            ):
+                failed[name] = "its share has the wrong type or shape"
+            else:
+                shares.append(share)
+        # With a member missing, the masks do not cancel and the sum is random bits.
+        if not shares or (plan.masked and len(shares) < len(round.roster)):
+            return Outcome(None, failed)
+        keys = self._job.keys
+        return Outcome(
+            aggregate(shares, plan=plan, release=release, lattice=lattice, keys=keys), failed
+        )
+
+    def _gather(self, round: Round, weights: Array | None) -> dict[str, Response]:
+        # A masked count is planned once, so there is no second try without a latecomer.
+        once = self._proposal.plan.masked and round.statistic != "gradients"
+        enough = len(round.roster) if once else self._proposal.quorum
+        deadline = time.monotonic() + self._job.deadline
+        responses: dict[str, Response] = {}
+        self._courier.send(round.roster, round, weights)
+        while awaited := tuple(name for name in round.roster if name not in responses):
+            willing = sum(response.verdict == "yes" for response in responses.values())
+            if time.monotonic() > deadline and willing >= enough:
+                break
+            self._job.journal.report(Progress("running", round.number, awaited))
+            for name, response in self._courier.collect().items():
+                if name in round.roster:
+                    responses[name] = response
+                elif response.verdict == "yes":
+                    self.returned.add(name)
+        return responses
+
+    def announce(self, ending: Ending) -> None:
+        """Tell those who are there that the study is over, so they can drop what they hold."""
+        awaited, deadline = set(self._proposal.members), time.monotonic() + _FAREWELL
+        self._courier.send(awaited, ending)
+        while awaited and time.monotonic() < deadline:
+            awaited -= self._courier.collect().keys()
