@@ -8,6 +8,7 @@ from typer import Argument, Option
 from .output import Device, Json, new_app, say, say_json, say_table, show_progress
 
 if TYPE_CHECKING:
+    from ..records.reading import Rejection
     from ..records.summary import Summary
 
 app = new_app()
@@ -59,12 +60,16 @@ def say_summary(summary: "Summary") -> None:
             for task, counts in summary.labels.items()
         ),
     )
-    if rejected := summary.rejected:
+    say_rejections(summary.rejected)
+
+
+def say_rejections(rejected: "list[Rejection]") -> None:
+    if rejected:
         say(f"\nValues that are not used: {len(rejected):,}")
         for rejection in rejected[:_SHOWN]:
             say(f"  {rejection}")
         if len(rejected) > _SHOWN:
-            say("  `epsilo check --json` lists them all.")
+            say("  and so on; --json lists them all.")
 
 
 @app.command(

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from ..study.errors import EpsiloError
-from . import local, simulation
-from .output import new_app, printable
+from . import coordinator, local, registry, simulation
+from .output import log_handler, new_app, printable
 
 app = new_app(
     "Train one model across cancer registries, with differential privacy for every patient.",
@@ -17,6 +17,8 @@ app = new_app(
 )
 app.add_typer(simulation.app)
 app.add_typer(local.app)
+app.add_typer(coordinator.app, name="coordinator")
+app.add_typer(registry.app, name="registry")
 
 
 def _show_version(asked: bool) -> None:
@@ -36,7 +38,7 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("epsilo")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.handlers, logger.propagate = [log_handler()], False
     logger.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="epsilo")

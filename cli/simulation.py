@@ -26,6 +26,7 @@ def demo(
         from ..simulation.demo import run_demo
 
         folder, results = run_demo(out, progress=progress)
+    say(f"A coordinator and three registry processes trained {folder / 'model'}. In simulation:\n")
     _say_results(results, folder / "sweep")
 
 

@@ -22,6 +22,7 @@ from ..protocol.messages import (
     to_array,
     unpack,
 )
+from ..study.errors import EpsiloError
 
 _logger = logging.getLogger(__name__)
 
@@ -47,7 +48,8 @@ class Registry(Protocol):
 
 
 def _log_fault(error: Exception) -> None:
-    _logger.error("A request failed, and nothing was sent: %s", error, exc_info=error)
+    trace = None if isinstance(error, EpsiloError) else error
+    _logger.error(f"A request failed, and nothing was sent: {error}", exc_info=trace)
 
 
 def build_app(

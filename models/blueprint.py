@@ -20,9 +20,9 @@ from .glossary import Glossary, read_glossaries
 MAX_WORD_WEIGHTS = 2**27
 
 # How many codes that no patient has may be kept by chance, among those with and without wording.
-_FALSE_DESCRIBED, _FALSE_UNDESCRIBED = 6.0, 1.0
+_FALSE_DESCRIBED, _FALSE_UNDESCRIBED = 16.0, 1.0
 _CLEAR_WORD = 3.7  # deviations: about 30 of the empty buckets pass
-_RAREST_WORD = 0.01
+_RAREST_WORD = 0.006
 
 Count = Annotated[float, Field(ge=1e-3, le=1e15)]
 Bucket = Annotated[int, Field(ge=0, lt=BUCKETS)]
@@ -69,7 +69,7 @@ class Blueprint(Frozen):
 
 def draw_blueprint(study: Study, labels: Noised, words: Noised | None) -> Blueprint:
     """Keep the codes and words whose counts stand clear of the noise."""
-    rare = math.sqrt(max(labels.deviation, 3) * 0.3)
+    rare = math.sqrt(max(labels.deviation, 3) / 8)
     lists = [task.code_list.codes for task in study.tasks.values()]
     by_task = np.split(labels.values, np.cumsum([len(codes) for codes in lists])[:-1])
     codes, described = [], []

@@ -41,13 +41,14 @@ _STANDING = {
 def write_card(study: Study, blueprint: Blueprint, provenance: Provenance, sha256: str) -> str:
     """Return the card, in Markdown."""
     guarantee = provenance.guarantee
+    purpose = f" {_plain(study.purpose)}" if study.purpose else ""
     tasks = "\n".join(
         f"| {_plain(name)} | {len(task.code_list.codes):,} | {len(kept):,} |"
         for (name, task), kept in zip(study.tasks.items(), blueprint.codes, strict=True)
     )
     return f"""# {_plain(study.name)}
 
-A `{study.model.kind}` coder trained with Epsilo. {_plain(study.purpose or "")}
+A `{study.model.kind}` coder trained with Epsilo.{purpose}
 
 - Registries: {", ".join(map(_plain, provenance.registries))}
 - Cohorts: {_name_cohorts(study.data.cohorts)}

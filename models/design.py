@@ -6,13 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
+from ..study.errors import EpsiloError
 from ..study.schema import MTCNN, Study
-from .blueprint import Blueprint, Noised, draw_blueprint
+from .blueprint import MAX_WORD_WEIGHTS, Blueprint, Noised, draw_blueprint
+from .glossary import read_glossaries
 from .linear import LinearCoder
 from .mtcnn import ConvolutionalCoder
-from .weights import Weights, read_weights
+from .weights import Weights, count_weights, read_weights
 
 Coder = LinearCoder | ConvolutionalCoder
+
+MAX_WEIGHTS = 2**28
+_SKETCHED_CODES = 256  # for each task
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,8 @@ class Pace:
     """The standard deviation of the noise that may build up in a weight."""
 
 
-LINEAR_PACE = Pace(longest_step=330.0, tolerated_noise=1.5)
-DEEP_PACE = Pace(longest_step=10.0, tolerated_noise=0.1)
+LINEAR_PACE = Pace(longest_step=105.0, tolerated_noise=1.7)
+DEEP_PACE = Pace(longest_step=1.5, tolerated_noise=0.1)
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,6 @@ class Design:
     """As JSON; empty for a researcher's own model."""
     weights: Weights
     pace: Pace
-    sparse: int = 0
-    """How many of the first weights should be mostly zero, and so are shrunk after training."""
 
 
 def build_coder(study: Study, blueprint: Blueprint) -> Coder:
@@ -54,10 +57,33 @@ def design_coder(study: Study, counts: Mapping[str, Noised], *, seed: int) -> De
 
 
 def design_from(blueprint: Blueprint, coder: Coder) -> Design:
-    start = blueprint.model_dump_json(), read_weights(coder)
-    if isinstance(coder, LinearCoder):
-        return Design(*start, LINEAR_PACE, sparse=coder.words.numel())
-    return Design(*start, DEEP_PACE)
+    pace = LINEAR_PACE if isinstance(coder, LinearCoder) else DEEP_PACE
+    return Design(blueprint.model_dump_json(), read_weights(coder), pace)
+
+
+def sketch_blueprint(study: Study) -> Blueprint:
+    """Return a blueprint about as large as the study's could be, before anything is counted."""
+    codes = [task.code_list.codes[:_SKETCHED_CODES] for task in study.tasks.values()]
+    words = min(study.model.words, MAX_WORD_WEIGHTS // sum(map(len, codes)))
+    return Blueprint(
+        codes=tuple(dict.fromkeys(kept, 1.0) for kept in codes),
+        counted=dict.fromkeys(range(words), 0.5),
+    )
+
+
+def require_portable(study: Study) -> None:
+    """Refuse a model whose weights might not fit in one message. A linear one always does."""
+    if isinstance(model := study.model, MTCNN):
+        with torch.device("meta"):
+            sketched = count_weights(build_coder(study, sketch_blueprint(study)))
+        codes = sum(len(task.code_list.codes) for task in study.tasks.values())
+        heads = codes * (model.filters * len(model.widths) + 1)
+        described = sum(len(set(g.profiles.indices)) for g in read_glossaries(study))
+        if (most := sketched + heads + described * model.embedding) > MAX_WEIGHTS:
+            raise EpsiloError(
+                f"model: It may have {most:,} weights, and the most is {MAX_WEIGHTS:,}. Lower its "
+                "embedding, filters or words."
+            )
 
 
 @contextmanager

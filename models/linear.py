@@ -24,11 +24,11 @@ from .corpus import Corpus
 from .glossary import KINDS, NO_CODE, read_glossaries
 from .scores import Scores
 
-_WORD_SCALE, _DESCRIBED_BOOST = 0.7, 5.0
-_CONTEXT_SCALE, _BIAS_SCALE, _EVIDENCE_SCALE = 0.5, 0.15, 0.3
-_EVIDENCE_START = 3.0
-_PRIOR_WEIGHT = 0.7
-_REPETITION, _PROMINENCE = 0.5, 1.0
+_WORD_SCALE, _DESCRIBED_BOOST = 0.7, 3.5
+_CONTEXT_SCALE, _BIAS_SCALE, _EVIDENCE_SCALE = 0.4, 0.15, 0.3
+_EVIDENCE_START = 2.5
+_PRIOR_WEIGHT = 0.6
+_REPETITION, _PROMINENCE = 1.7, 4.0
 _CONTEXT_CODES = 128
 _LEAST_REMAINDER = 0.1  # of a report's length, once the common direction is taken out
 _LEAST_PARENT = 1e-4
@@ -73,7 +73,6 @@ class LinearCoder(nn.Module):
         self.sizes = [len(kept) for kept in self._kept]
         for name, values in self._derive_buffers(study, blueprint).items():
             self.register_buffer(name, torch.as_tensor(values).contiguous())
-        # Words come first: they are the weights that are shrunk after training.
         self.words = nn.Parameter(torch.zeros_like(self.word_scales))
         self.context = nn.Parameter(
             self.priors.new_zeros(len(self.context_scales), sum(self.sizes))

@@ -34,9 +34,9 @@ def plan_study(study: StudyFile) -> Plan:
     """Return the plan of a study."""
     counts = [PATIENTS]
     if study.model.start is None:  # an earlier model brings its codes and words
-        counts.append(Count("labels", bound=math.sqrt(len(study.tasks)), share=0.1))
+        counts.append(Count("labels", bound=math.sqrt(len(study.tasks)), share=0.15))
         if not (isinstance(study.model, MTCNN) and study.model.tokenizer):
-            counts.append(Count("words", bound=1.0, share=0.08))
+            counts.append(Count("words", bound=1.0, share=0.07))
     return calibrate(study.privacy, study.training, tuple(counts))
 
 

@@ -14,7 +14,7 @@ from .plan import Plan, Release
 from .randomness import Stream
 
 Vector = NDArray[np.float64]
-Share = NDArray[np.uint32] | NDArray[np.uint64]
+Share = NDArray[np.uint32 | np.uint64]
 
 MAX_PATIENTS = 2**25
 """In one study, over all registries. Past this a sum may wrap, which costs accuracy only."""
@@ -49,7 +49,7 @@ class Lattice:
 
     def encode(self, values: Vector) -> Share:
         """Round to the grid and wrap. Clamping would bias a sum of shares that cancel."""
-        return np.rint(values / self.step).astype(np.int64).astype(self.dtype)  # pyright: ignore[reportReturnType]
+        return np.rint(values / self.step).astype(np.int64).astype(self.dtype)
 
     def decode(self, share: Share) -> Vector:
         return share.view(f"i{self.dtype.itemsize}") * self.step
@@ -62,4 +62,4 @@ def add_noise(total: Vector, *, deviation: float, lattice: Lattice, stream: Stre
         piece = total[start : start + COORDINATES_AT_ONCE]
         noised = piece + deviation * stream.normals(len(piece)) if deviation else piece
         share[start : start + len(piece)] = lattice.encode(noised)
-    return share  # pyright: ignore[reportReturnType]
+    return share

@@ -23,6 +23,8 @@ class Refusal(StrEnum):
     BUSY = "too many studies already await its decision"
     REJECTED = "its operator rejected the study"
     WITHDRAWN = "it has withdrawn from the study"
+    RESTORED = "its ledger was restored from an old copy, which ends its open studies"
+    OVER = "the study is over there"
     UNKNOWN_PLAN = "it did not agree to this plan"
     OUTSIDE_PLAN = "the plan has no such release or round"
     ROUND_USED = "this round has been used"

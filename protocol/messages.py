@@ -1,7 +1,7 @@
 """All that the two Flower apps say to each other. A key that is not listed here is an error."""
 
 from functools import cached_property
-from typing import ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,12 +44,25 @@ class Proposal(Frozen):
     def members(self) -> dict[str, Member]:
         return {member.name: member for member in self.roster}
 
+    def describe(self) -> dict[str, Any]:
+        """Return what a log says of this."""
+        paperwork = {"purpose", "irb", "agreement"}
+        return {
+            "study": self.name,
+            "proposal": self.digest,
+            "roster": {member.name: member.fingerprint for member in self.roster},
+            "quorum": self.quorum,
+            "plan": self.plan.model_dump(mode="json"),
+        } | (self.study.model_dump(include=paperwork, exclude_none=True) if self.study else {})
+
 
 class Head(Frozen):
     """The end of a registry's log, and the sum of its charges. Neither depends on a record."""
 
     sequence: int = Field(ge=0, lt=2**63)
     entry: Digest
+    restores: int = Field(ge=0)
+    """How often its ledger has been found to be an old copy."""
     mu_squared: float = Field(ge=0, allow_inf_nan=False)
     slack: float = Field(ge=0, allow_inf_nan=False)
 
@@ -84,6 +97,10 @@ class Request(Frozen):
     def digest(self) -> str:
         """The same at every registry that is asked the same."""
         return digest(f"{self.KIND} {self.model_dump_json(exclude={'witness'})}".encode())
+
+    def describe(self) -> dict[str, Any]:
+        """Return what a log says of this."""
+        return {"kind": self.KIND} | self.model_dump(include={"proposal", "statistic", "number"})
 
 
 class Inquiry(Request):

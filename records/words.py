@@ -19,7 +19,7 @@ BUCKETS = 2**BUCKET_BITS
 
 _STEM = 7  # letters: `prostate` meets `prostatic`, in any language that inflects its endings
 _HEADING = "diagnosis"
-_HALF_PROMINENCE = 60  # words
+_HALF_PROMINENCE = 35  # words
 _DISTANCE_BITS = 20
 _TEXTS_AT_ONCE = 4096
 

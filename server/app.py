@@ -9,9 +9,9 @@ from ..protocol.flower import Context, Grid, ServerApp
 from ..protocol.identity import digest
 from ..protocol.messages import Ending, Round, to_array
 from ..records.words import BUCKETS
-from .descent import Descent, advance, begin, conclude
+from .descent import Descent, advance, begin
 from .federation import Federation
-from .job import Cancelled, Job, Progress, StudyFailed
+from .job import Cancelled, Job, StudyFailed
 
 _CHANCES = 2  # each miss may cost a round, so a registry is taken back only after its first
 
@@ -23,13 +23,15 @@ def build_app(open_job: Callable[[Grid, Context], Job]) -> ServerApp:
     def main(grid: Grid, context: Context) -> None:
         job = open_job(grid, context)
         federation = Federation(grid, job)
+        outcome = "finished"
         try:
             _conduct(federation, job)
-        except (StudyFailed, Cancelled) as stop:
-            outcome = "cancelled" if isinstance(stop, Cancelled) else "failed"
-            federation.announce(Ending(proposal=job.proposal.digest, outcome=outcome))
-            raise
-        federation.announce(Ending(proposal=job.proposal.digest, outcome="finished"))
+        except Cancelled:
+            outcome = "cancelled"
+        except StudyFailed as failure:
+            job.journal.fail(failure)
+            outcome = "failed"
+        federation.announce(Ending(proposal=job.proposal.digest, outcome=outcome))
 
     return app
 
@@ -37,7 +39,6 @@ def build_app(open_job: Callable[[Grid, Context], Job]) -> ServerApp:
 def _conduct(federation: Federation, job: Job) -> None:
     if (descent := job.journal.restore()) is None:
         federation.await_approval()
-        job.journal.report(Progress("queued"))
     with job.journal.turn():
         if descent is None:
             federation.await_approval()  # the studies before this one may have used the budget
@@ -48,7 +49,7 @@ def _conduct(federation: Federation, job: Job) -> None:
         while descent.round < plan.rounds(plan.by_statistic["gradients"]):
             descent = _train(federation, job, descent)
             job.journal.save(descent)
-        job.journal.finish(descent.blueprint, conclude(descent))
+        job.journal.finish(descent.blueprint, descent.weights)
 
 
 def _count(federation: Federation, job: Job) -> Descent:

@@ -75,6 +75,10 @@ class Courier:
     def collect(self) -> dict[str, Response]:
         """Return the responses that have come, after a short wait if there are none."""
         start = time.monotonic()
+        gone = self._errands.keys() & self._job.journal.revoked()
+        if gone:
+            self._errands = {name: e for name, e in self._errands.items() if name not in gone}
+            return dict.fromkeys(gone, Response("it has been revoked"))
         self._dispatch()
         sent = {errand.message: name for name, errand in self._errands.items() if errand.message}
         responses = {}

@@ -11,8 +11,6 @@ from ..models.weights import Weights
 from ..privacy.plan import Plan
 from ..study.schema import Training
 
-_SHRINKAGE = 1.0
-
 
 @dataclass(frozen=True, kw_only=True)
 class Descent:
@@ -22,12 +20,8 @@ class Descent:
     step_size: float
     """What a noised sum is multiplied by."""
     momentum: float
-    origin: Weights
-    """The starting values of the first weights, which `conclude` shrinks toward."""
     weights: Weights
     velocity: Weights
-    variance: float = 0.0
-    """Of the noise that has built up in each weight."""
     round: int = 0
     roster: tuple[str, ...]
     misses: dict[str, int] = field(default_factory=dict)
@@ -45,13 +39,13 @@ def begin(
     if training.learning_rate is not None:
         step_size = training.learning_rate / batch
     else:
-        inverse = batch * release.bound / design.pace.longest_step
-        step_size = (1 - training.momentum) / (inverse + noise / design.pace.tolerated_noise)
+        for_stability = batch * release.bound / design.pace.longest_step
+        for_noise = noise / (1 - training.momentum) / design.pace.tolerated_noise
+        step_size = 1 / (for_stability + for_noise)
     return Descent(
         blueprint=design.blueprint,
         step_size=step_size,
         momentum=training.momentum,
-        origin=design.weights[: design.sparse],
         weights=design.weights,
         velocity=np.zeros_like(design.weights),
         roster=roster,
@@ -63,20 +57,4 @@ def advance(descent: Descent, gradient: Noised) -> Descent:
     step = np.multiply(gradient.values, descent.step_size, dtype=np.float32)
     velocity = descent.momentum * descent.velocity + step
     step += descent.momentum * velocity
-    noise = gradient.deviation * descent.step_size / (1 - descent.momentum)
-    return replace(
-        descent,
-        weights=np.subtract(descent.weights, step, out=step),
-        velocity=velocity,
-        variance=descent.variance + noise**2,
-    )
-
-
-def conclude(descent: Descent) -> Weights:
-    """Return the final weights, having shrunk the changes that noise could explain."""
-    weights = descent.weights.copy()
-    if descent.variance > 0:
-        change = weights[: len(descent.origin)].astype(np.float64) - descent.origin
-        kept = change**2 / (change**2 + _SHRINKAGE * descent.variance)
-        weights[: len(descent.origin)] = descent.origin + kept * change
-    return weights
+    return replace(descent, weights=np.subtract(descent.weights, step, out=step), velocity=velocity)

@@ -38,7 +38,7 @@ class Federation:
         self._courier.send(awaited, self._inquiry)
         told = set()
         while awaited:
-            self._job.journal.report(Progress("proposed", awaited=tuple(sorted(awaited))))
+            self._job.journal.report(Progress(awaited=tuple(sorted(awaited))))
             for name, response in self._courier.collect().items():
                 if response.verdict == "yes":
                     awaited.remove(name)
@@ -93,7 +93,7 @@ class Federation:
             willing = sum(response.verdict == "yes" for response in responses.values())
             if time.monotonic() > deadline and willing >= enough:
                 break
-            self._job.journal.report(Progress("running", round.number, awaited))
+            self._job.journal.report(Progress(round.number, awaited))
             for name, response in self._courier.collect().items():
                 if name in round.roster:
                     responses[name] = response

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from ..models.blueprint import Noised
 from ..models.design import Design
@@ -25,7 +25,6 @@ class Cancelled(Exception):
 
 @dataclass(frozen=True)
 class Progress:
-    stage: Literal["proposed", "queued", "running"]
     round: int = 0
     awaited: tuple[str, ...] = ()
 
@@ -39,6 +38,8 @@ class Journal(Protocol):
         """Wait until no other study is training."""
         ...
 
+    def revoked(self) -> set[str]: ...
+
     def witness(self, registry: str) -> Reply | None:
         """Return the registry's reply with the latest head."""
 
@@ -50,6 +51,8 @@ class Journal(Protocol):
         """Called whenever the study waits. It may raise `Cancelled`."""
 
     def finish(self, blueprint: str, weights: Weights) -> None: ...
+
+    def fail(self, failure: StudyFailed) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,17 +4,21 @@ import itertools
 import math
 from pathlib import Path
 
-from ..records.writing import require_unused
+from ..client.store import add_records
+from ..records.writing import require_unused, write_table
+from ..server.studies import Status, wait
+from ..server.submission import submit
+from .loopback import LoopbackFederation
 from .results import Results
 from .runs import OnProgress
 from .study_sweep import sweep
-from .synthetic import write_reports, write_study
+from .synthetic import generate_reports, write_reports, write_study
 
 
 def run_demo(
     out: Path | None = None, *, progress: OnProgress | None = None
 ) -> tuple[Path, Results]:
-    """Fill a new folder with reports, a study and a sweep. Return the folder and the results."""
+    """Fill a new folder with reports, a study, a sweep and a real federation with its model."""
     if out is None:
         names = itertools.chain(["epsilo-demo"], (f"epsilo-demo-{n}" for n in itertools.count(2)))
         out = next(path for path in map(Path, names) if not path.exists())
@@ -34,4 +38,21 @@ def run_demo(
         out=out / "sweep",
         progress=progress,
     )
+    _federate(out, progress or (lambda what, done, total: None))
     return out, results
+
+
+def _federate(folder: Path, progress: OnProgress) -> None:
+    progress("A real federation: starting four processes", 0, 1)
+    with LoopbackFederation(folder / "federation") as federation:
+        for name, reports in generate_reports(3000, registries=3).group_by("registry"):
+            write_table([reports], path := folder / "federation" / f"{name[0]}.parquet")
+            add_records(federation.enrol(name[0]), path, dataset="pathology")
+        study = submit(federation.hub, folder / "study.toml").name
+        federation.approve(study)
+
+        def show(status: Status) -> None:
+            federation.check()
+            progress(f"A real federation: {status.state}", status.round, status.rounds)
+
+        wait(federation.hub, study, folder / "model", progress=show)

@@ -25,7 +25,7 @@ from ..protocol.messages import Ending, Inquiry, Proposal, Reply, Request, Round
 from ..records.patients import Grouping, Indices
 from ..server import app as server
 from ..server.descent import Descent
-from ..server.job import Job, Progress
+from ..server.job import Job, Progress, StudyFailed
 from ..study.schema import Study, Training
 
 
@@ -101,6 +101,9 @@ class Notebook:
     def turn(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def revoked(self) -> set[str]:
+        return set()
+
     def witness(self, registry: str) -> None:
         return None
 
@@ -115,6 +118,9 @@ class Notebook:
 
     def finish(self, blueprint: str, weights: Weights) -> None:
         self.trained = Trained(blueprint, weights)
+
+    def fail(self, failure: StudyFailed) -> None:
+        raise failure
 
 
 def seeded_keys(*seed: object) -> Keys:

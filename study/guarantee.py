@@ -25,9 +25,9 @@ class Guarantee(Frozen):
 
     def bound(self) -> str:
         return (
-            "Adding or removing one patient, with all of their records at one registry, makes no "
-            f"outcome more than {_format_factor(self.public)} times as likely, apart from a chance "
-            f"of {self.delta:g} (δ)."
+            "Adding or removing one patient, with all of their records at one registry, changes "
+            f"the chance of any outcome by at most a factor of {_format_factor(self.public)}, plus "
+            f"{self.delta:g} (δ)."
         )
 
     def explain(self) -> str:
@@ -36,8 +36,7 @@ class Guarantee(Frozen):
         text = f"ε = {format_epsilon(self.public)}. {self.bound()} {WHO_ADDS_NOISE[self.noise]}"
         if self.noise == "shared":
             text += (
-                f" That holds even if the coordinator learns all that {self.colluders} of the "
-                "registries know."
+                f" That holds even if it colludes with up to {self.colluders} of the registries."
             )
         return text
 

@@ -21,6 +21,7 @@ Noise = Literal["shared", "local", "central"]
 Column = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w .-]*$", max_length=100)]
 Cohort = Annotated[Name, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+Remark = Annotated[str | None, Field(max_length=5000)]
 Epsilon = Annotated[float, Field(ge=0.01)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 SamplingRate = Annotated[float, Field(ge=1e-6, le=1)]
@@ -125,10 +126,10 @@ class Training(Frozen):
     rounds: int = Field(default=40, ge=1, le=MAX_STEPS)
     local_steps: int = Field(default=1, ge=1, le=1000)
     sampling_rate: SamplingRate = 1.0
-    clip: Bound = 0.3
+    clip: Bound = 0.15
     learning_rate: float | None = Field(default=None, gt=0, le=1e6)
     """By default it follows from the plan and the noised number of patients."""
-    momentum: float = Field(default=0.9, ge=0, lt=1)
+    momentum: float = Field(default=0.85, ge=0, lt=1)
     held_back: HeldBack = 0.1
 
     if TYPE_CHECKING:  # pydantic adds it, unknown to pyright
@@ -177,9 +178,9 @@ class StudyFile(Frozen):
 
     format: Literal[1] = 1
     name: Name
-    purpose: str | None = None
-    irb: str | None = None
-    agreement: str | None = None
+    purpose: Remark = None
+    irb: Remark = None
+    agreement: Remark = None
     data: Data
     tasks: dict[Name, Task] = Field(min_length=1, max_length=100)
     model: Model = Linear()
@@ -215,3 +216,6 @@ class Study(StudyFile):
     """A study file with its attachments."""
 
     attachments: Attachments = Attachments()
+
+    def starting_from(self, start: str | None) -> Self:
+        return self.model_copy(update={"model": self.model.model_copy(update={"start": start})})

@@ -1,0 +1,130 @@
+"""The commands with which a registry's operator decides on studies."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from .homes import By, HomePath, StudyName
+from .local import say_summary
+from .output import Json, new_app, say, say_json, say_table
+
+if TYPE_CHECKING:
+    from ..client.studies import Review
+
+app = new_app()
+
+_ARRIVAL = 60.0  # seconds
+
+
+@app.command(epilog="Example: epsilo registry studies --home utah")
+def studies(home: HomePath, json: Json = False) -> None:
+    """List the studies that have been proposed here."""
+    from ..client.home import RegistryHome
+    from ..client.studies import list_cases
+
+    rows = [
+        {
+            "name": case.proposal.name,
+            "state": case.state,
+            "reason": case.refusal,
+            "digest": case.digest,
+        }
+        for case in list_cases(RegistryHome(home))
+    ]
+    if json:
+        return say_json(rows)
+    say_table(
+        ["Study", "State", "Because"], ([r["name"], r["state"], r["reason"] or ""] for r in rows)
+    )
+
+
+@app.command(epilog="Example: epsilo registry approve tcga-coding --home utah")
+def approve(
+    study: StudyName,
+    home: HomePath,
+    yes: Annotated[bool, Option("--yes", help="Do not ask. Every member must be pinned.")] = False,
+    wait: Annotated[float, Option(help="Seconds to wait for the study to arrive.")] = _ARRIVAL,
+    by: By = None,
+) -> None:
+    """Show what a study asks and costs, then approve it."""
+    from ..client import studies
+    from ..client.home import RegistryHome
+
+    opened = RegistryHome(home)
+    case = studies.find_named(opened, study, wait=wait, on_wait=_say_waiting)
+    if case.state == "approved":
+        return say(f"{study} is already approved.")
+    review = studies.review(opened, case)
+    _say_review(review)
+    question = "Approve it, with members that are not pinned?" if review.unpinned else "Approve it?"
+    if not (yes or typer.confirm(f"\n{question}")):
+        say("Not approved. It stays pending until you approve or reject it.")
+        raise typer.Exit(1)
+    studies.approve(opened, case, by=by, accept_unpinned=not yes and bool(review.unpinned))
+    say(f"\n{study} is approved. It is charged when every member has approved and it begins.")
+
+
+def _say_waiting() -> None:
+    print("Waiting for the coordinator to propose it.", file=sys.stderr)
+
+
+def _say_review(review: "Review") -> None:
+    from ..study.guarantee import WHO_ADDS_NOISE, format_epsilon
+
+    proposal, study = review.case.proposal, review.case.study
+    plan = proposal.plan
+    asked = {
+        "Purpose": study.purpose,
+        "IRB": study.irb,
+        "Agreement": study.agreement,
+        "Data set": study.data.dataset,
+        "Columns": ", ".join([study.data.text, *study.label_columns.values()]),
+        "Model": study.model.kind,
+        "Starts from": study.model.start,
+        "Releases": ", ".join(f"{r.statistic} x {r.steps:,}" for r in plan.releases),
+        "Noise": f"{plan.noise}. {WHO_ADDS_NOISE[plan.noise]}",
+        "Colluders": plan.colluders if plan.noise == "shared" else None,
+        "Quorum": f"{proposal.quorum} of {len(proposal.roster)}",
+    }
+    say_table(["Study", proposal.name], (row for row in asked.items() if row[1]))
+    say()
+    say_table(
+        ["Member", "Pinned", "Fingerprint"],
+        (
+            [m.name, "NO" if m.name in review.unpinned else "yes", m.fingerprint]
+            for m in proposal.roster
+        ),
+    )
+    say(f"\n{review.cost}\n")
+    say_table(
+        ["Cohort", "Spent", "After this study", "Limit"],
+        (
+            [cohort, *map(format_epsilon, (*spent, review.epsilon_limit))]
+            for cohort, spent in review.cohorts.items()
+        ),
+    )
+    say("\nYour records, as the study would read them. These figures stay here.")
+    say_summary(review.records)
+
+
+@app.command(epilog="Example: epsilo registry reject tcga-coding --home utah")
+def reject(study: StudyName, home: HomePath, by: By = None) -> None:
+    """Turn a study down. It then costs nobody anything."""
+    _decline(study, home, by, wait=_ARRIVAL)
+
+
+@app.command(epilog="Example: epsilo registry withdraw tcga-coding --home utah")
+def withdraw(study: StudyName, home: HomePath, by: By = None) -> None:
+    """Release nothing more for a study. If it has begun, its cost stays on the ledger."""
+    _decline(study, home, by, wait=0)
+
+
+def _decline(study: str, home: HomePath, by: str | None, *, wait: float) -> None:
+    from ..client import studies
+    from ..client.home import RegistryHome
+
+    opened = RegistryHome(home)
+    case = studies.find_named(opened, study, wait=wait, on_wait=_say_waiting)
+    say(f"{study} is {studies.decline(opened, case, by=by)}.")

@@ -1,0 +1,191 @@
+"""The commands that set a registry up and keep it running."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from . import decisions
+from .homes import By, HomePath, Verify, exit_on_sigterm, say_log
+from .local import Records, say_rejections
+from .output import Device, Json, new_app, say, say_json, say_table
+
+if TYPE_CHECKING:
+    from ..client.home import RegistryHome
+
+app = new_app("Run a registry's side.", example="epsilo registry budget --home utah")
+app.add_typer(decisions.app)
+
+MaxEpsilon = Annotated[
+    float | None, Option(help="The most that any patient may spend, over all studies for ever.")
+]
+Delta = Annotated[float | None, Option(help="The delta of that limit. At first, 1e-7.")]
+Address = Annotated[str | None, Option(help="The coordinator's, if not the invitation's.")]
+Proxy = Annotated[
+    str | None, Option(envvar="EPSILO_PROXY", help="An HTTP proxy, like http://proxy:3128.")
+]
+
+
+def _open(folder: Path) -> "RegistryHome":
+    from ..client.home import RegistryHome
+
+    return RegistryHome(folder)
+
+
+def _given(**options: object) -> dict[str, object]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@app.command(epilog="Example: epsilo registry join utah.invite --home utah --max-epsilon 8")
+def join(
+    invitation: Annotated[Path, Argument(help="The file that the coordinator sent.")],
+    home: HomePath,
+    max_epsilon: MaxEpsilon = None,
+    delta: Delta = None,
+    address: Address = None,
+    proxy: Proxy = None,
+) -> None:
+    """Make this registry's home and keys, and enrol. Joining again keeps the ledger."""
+    from ..client import enrolment
+
+    limits = _given(max_epsilon=max_epsilon, delta=delta)
+    joined = enrolment.join(invitation, home, route=enrolment.Route(address, proxy), **limits)
+    say(f"Joined as {joined['name']}. Next: `epsilo registry add` and `epsilo registry run`.")
+
+
+@app.command(epilog="Example: epsilo registry init utah --home utah --max-epsilon 8")
+def init(
+    name: Annotated[str, Argument(help="This registry's name.")],
+    home: HomePath,
+    max_epsilon: MaxEpsilon = None,
+    delta: Delta = None,
+) -> None:
+    """Make a home with no invitation, for use with Flower's own SuperNode."""
+    from ..client import enrolment
+
+    enrolment.establish(home, name, **_given(max_epsilon=max_epsilon, delta=delta))
+    say(f"Made {home}.")
+
+
+@app.command(epilog="Example: epsilo registry add reports.parquet --home utah --dataset pathology")
+def add(
+    records: Records,
+    home: HomePath,
+    dataset: Annotated[str, Option(help="The name by which studies ask for these records.")],
+    patient: Annotated[str, Option(help="The column that says who a patient is.")] = "patient_id",
+    cohort: Annotated[
+        str | None, Option(help="The cohort for patients who are new. By default, this year.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Add a file's records. Studies that are already approved do not see them."""
+    from ..client.store import add_records
+
+    added = add_records(_open(home), records, dataset=dataset, patient=patient, cohort=cohort)
+    if json:
+        return say_json(added)
+    say(
+        f"Added {added.records:,} records of {added.patients:,} patients to {dataset}. "
+        f"New patients, in cohort {added.cohort}: {added.new_patients:,}."
+    )
+    say_rejections(added.rejected)
+
+
+@app.command(epilog="Example: epsilo registry remove 0012345 --home utah")
+def remove(
+    patient: Annotated[str, Argument(help="The patient's identifier.")], home: HomePath
+) -> None:
+    """Delete a patient's records, from running studies too."""
+    from ..client.store import remove_patient
+
+    say(f"Records deleted: {remove_patient(_open(home), patient):,}.")
+
+
+@app.command(epilog="Example: epsilo registry fingerprint --home utah")
+def fingerprint(home: HomePath) -> None:
+    """Print this registry's fingerprint. Send it to the peers, but not through the coordinator."""
+    say(_open(home).identity.member.fingerprint)
+
+
+@app.command(epilog="Example: epsilo registry trust FINGERPRINT FINGERPRINT --home utah")
+def trust(
+    fingerprints: Annotated[list[str], Argument(help="As their own operators gave them.")],
+    home: HomePath,
+    remove: Annotated[bool, Option("--remove", help="Unpin them instead.")] = False,
+    by: By = None,
+) -> None:
+    """Pin other registries, so that the coordinator cannot invent members."""
+    (opened := _open(home)).trust(fingerprints, remove=remove, by=by)
+    say(f"Peers pinned: {len(opened.pins) - 1}.")
+
+
+@app.command(epilog="Example: epsilo registry run --home utah")
+def run(
+    home: HomePath, address: Address = None, proxy: Proxy = None, device: Device = "auto"
+) -> None:
+    """Connect to the coordinator and take part in approved studies, until stopped."""
+    exit_on_sigterm()
+    opened = _open(home)
+    from ..client import service
+    from ..client.enrolment import Route
+
+    service.run(opened, route=Route(address, proxy), device=device)
+
+
+@app.command(epilog="Example: epsilo registry renew --home utah")
+def renew(home: HomePath, address: Address = None, proxy: Proxy = None) -> None:
+    """Get a new certificate now. `run` does so by itself, well before it expires."""
+    from ..client import enrolment
+
+    enrolment.renew(_open(home), enrolment.Route(address, proxy))
+    say("The certificate is renewed.")
+
+
+@app.command(epilog="Example: epsilo registry policy --home utah --auto-approve 1")
+def policy(
+    home: HomePath,
+    max_epsilon: MaxEpsilon = None,
+    delta: Delta = None,
+    colluders: Annotated[
+        int | None, Option(help="How many colluding registries shared noise must withstand.")
+    ] = None,
+    trust_coordinator: Annotated[
+        bool | None, Option(help="Allow central noise, which shows the coordinator exact sums.")
+    ] = None,
+    auto_approve: Annotated[
+        float | None, Option(help="Approve studies among pinned peers up to this charge; 0 is off.")
+    ] = None,
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Show the policy, or change it."""
+    opened = _open(home)
+    changes = _given(
+        max_epsilon=max_epsilon,
+        delta=delta,
+        colluders=colluders,
+        trusts_coordinator=trust_coordinator,
+        auto_approve=auto_approve,
+    )
+    current = opened.set_policy(by=by, **changes) if changes else opened.policy
+    if json:
+        return say_json(current)
+    say_table(["Setting", "Value"], current)
+
+
+@app.command(epilog="Example: epsilo registry budget --home utah")
+def budget(home: HomePath, json: Json = False) -> None:
+    """Show what each cohort has spent."""
+    from ..study.guarantee import format_epsilon
+
+    budget = _open(home).budget()
+    if json:
+        return say_json(budget)
+    say(f"The limit is epsilon {budget.epsilon_limit:g} at delta {budget.delta:g}.\n")
+    say_table(["Cohort", "Spent"], ([c, format_epsilon(e)] for c, e in budget.cohorts.items()))
+
+
+@app.command(epilog="Example: epsilo registry log --home utah --verify")
+def log(home: HomePath, verify: Verify = False, json: Json = False) -> None:
+    """Verify and show the signed log."""
+    say_log(_open(home), verify=verify, json=json)

@@ -1,0 +1,97 @@
+"""A registry's home: its policy, its pinned peers and its ledger."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..privacy import ledger
+from ..privacy.policy import Policy
+from ..protocol.home import Home, operator
+from ..study.errors import EpsiloError
+from ..study.validation import validate
+
+_SCHEMA = """
+CREATE TABLE pins (fingerprint TEXT PRIMARY KEY);
+CREATE TABLE patients (stem TEXT PRIMARY KEY, spelling TEXT NOT NULL, cohort TEXT NOT NULL);
+CREATE TABLE imports (
+    number INTEGER PRIMARY KEY, dataset TEXT NOT NULL, cohort TEXT NOT NULL, columns TEXT NOT NULL
+);
+CREATE TABLE studies (
+    digest TEXT PRIMARY KEY, name TEXT NOT NULL, proposal TEXT NOT NULL, state TEXT NOT NULL,
+    refusal TEXT, snapshot INTEGER, rehearsed INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE restores (witness TEXT PRIMARY KEY);
+"""
+
+
+@dataclass(frozen=True)
+class Budget:
+    epsilon_spent: float
+    """By the cohort that has spent the most."""
+    epsilon_limit: float
+    delta: float
+    cohorts: dict[str, float]
+
+
+class RegistryHome(Home):
+    DATABASE = "ledger.db"
+    SCHEMA = ledger.SCHEMA + _SCHEMA
+    MADE_BY = "epsilo registry join"
+
+    @classmethod
+    def establish(cls, folder: Path, name: str, policy: Policy) -> "RegistryHome":
+        home = cls.create(folder, name, {"policy": policy.model_dump_json(), "removals": "0"})
+        home.set_policy()
+        return home
+
+    @property
+    def ledger(self) -> ledger.Ledger:
+        return ledger.Ledger(self.database)
+
+    @property
+    def policy(self) -> Policy:
+        return Policy.model_validate_json(self["policy"])
+
+    def set_policy(self, *, by: str | None = None, **changes: object) -> Policy:
+        with self.database.transaction():
+            policy = validate(Policy, self.policy.model_dump() | changes)
+            self["policy"] = policy.model_dump_json()
+            self.log.append("policy", by=operator(by), **policy.model_dump())
+        return policy
+
+    @property
+    def pins(self) -> set[str]:
+        """The fingerprints that the operator trusts, and this registry's own."""
+        pinned = {row[0] for row in self.database.run("SELECT fingerprint FROM pins")}
+        return pinned | {self.identity.member.fingerprint}
+
+    def trust(self, typed: Iterable[str], *, remove: bool = False, by: str | None = None) -> None:
+        fingerprints = [re.sub(r"[\s:\ufeff]", "", text).lower() for text in typed]
+        for fingerprint in fingerprints:
+            if not re.fullmatch(r"[0-9a-f]{64}", fingerprint):
+                raise EpsiloError(
+                    f"{fingerprint[:80]!r} is not a fingerprint, which has 64 hexadecimal digits. "
+                    "Ask the peer for the output of `epsilo registry fingerprint`."
+                )
+        change = (
+            "DELETE FROM pins WHERE fingerprint = ?"
+            if remove
+            else "INSERT OR IGNORE INTO pins VALUES (?)"
+        )
+        with self.database.transaction():
+            for fingerprint in fingerprints:
+                self.database.run(change, fingerprint)
+                event = "unpinned" if remove else "pinned"
+                self.log.append(event, fingerprint=fingerprint, by=operator(by))
+
+    def cohorts(self, snapshot: int | None = None) -> list[str]:
+        """Return the cohorts that imports have named, whether or not any patient is in them."""
+        query = "SELECT DISTINCT cohort FROM imports WHERE number <= ifnull(?, number) ORDER BY 1"
+        return [row[0] for row in self.database.run(query, snapshot)]
+
+    def budget(self) -> Budget:
+        policy = self.policy
+        spent = {name: self.ledger.spent(name).epsilon(policy.delta) for name in self.cohorts()}
+        floor = self.ledger.spent(ledger.EVERY_COHORT).epsilon(policy.delta)
+        return Budget(max([floor, *spent.values()]), policy.max_epsilon, policy.delta, spent)

@@ -1,0 +1,28 @@
+"""Takes one step on made-up records, so that a study that cannot run here costs nothing."""
+
+import numpy as np
+import polars as pl
+import torch
+
+from ..models.design import require_portable, sketch_blueprint
+from ..privacy.plan import Plan
+from ..records.patients import group_by_patient
+from ..study.schema import Study
+from .holdings import Reports
+
+_WORDS = 20_000  # as many as any coder reads
+
+
+def rehearse(study: Study, plan: Plan, device: torch.device) -> None:
+    """Raise whatever training would."""
+    require_portable(study)
+    texts = pl.Series(["carcinoma of the left lung " * (_WORDS // 5), "benign", "no tumor seen"])
+    labels = np.zeros((len(texts), len(study.tasks)), dtype=np.int64)
+    patients = group_by_patient(pl.Series(["a", "a", "b"]), texts, labels)[0]
+    reports = Reports(study, patients, device)
+    for statistic, release in plan.by_statistic.items():
+        if statistic == "gradients":
+            source = reports.gradients(sketch_blueprint(study).model_dump_json())
+        else:
+            source = reports.count(statistic)
+        source(np.arange(len(patients.grouping)), bound=release.bound)

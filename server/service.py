@@ -1,0 +1,118 @@
+"""The coordinator's service: it listens for registries, and conducts every open study."""
+
+import ipaddress
+import json
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from ..protocol.certificates import host_of
+from ..protocol.flower import new_context
+from ..protocol.listener import listen
+from ..protocol.switchboard import LinkGrid, Switchboard
+from ..study.errors import EpsiloError
+from ..study.validation import validate
+from .app import build_app
+from .home import CoordinatorHome, Endpoint
+from .journal import DurableJournal, Interrupted
+from .members import HEARTBEAT, Doorkeeper, enrolled
+from .studies import OPEN, list_studies
+
+_logger = logging.getLogger(__name__)
+
+_TICK = 0.2  # seconds
+_AFTER_A_FAULT = 5.0
+
+
+def serve(
+    home: CoordinatorHome,
+    *,
+    listen_on: str | None = None,
+    also: Sequence[str] = (),
+    stopping: threading.Event | None = None,
+) -> None:
+    """Run until `stopping` is set. `also` lists other names and addresses of this host."""
+    stopping, board = stopping or threading.Event(), Switchboard()
+    address = validate(
+        Endpoint, {"address": listen_on or _default_listener(home["address"])}
+    ).address
+    if not all(host and host.isascii() for host in also):
+        raise EpsiloError("also: Give host names in ASCII, or IP addresses.")
+    conductors: dict[str, threading.Thread] = {}
+    presence = _Presence(home)
+    with (
+        home.occupied(),
+        listen(
+            address,
+            hosts=[host_of(home["address"]), *also],
+            authority=home.authority,
+            doorkeeper=Doorkeeper(home),
+            switchboard=board,
+        ),
+    ):
+        _logger.info(f"Listening on {address}.")
+        try:
+            while not stopping.wait(_TICK):
+                with suppress(EpsiloError):  # the disk is full, as the studies will say
+                    presence.update(board)
+                for status in list_studies(home):
+                    running = status.digest in conductors and conductors[status.digest].is_alive()
+                    if status.state in OPEN and not running:
+                        arguments = home, status.digest, board, stopping
+                        conductors[status.digest] = threading.Thread(
+                            target=_conduct, args=arguments
+                        )
+                        conductors[status.digest].start()
+        finally:
+            stopping.set()
+            for conductor in conductors.values():
+                conductor.join()
+
+
+def _default_listener(address: str) -> str:
+    """Listen on every interface, unless the coordinator is known by a loopback address."""
+    host = host_of(address)
+    with suppress(ValueError):
+        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
+            return address
+    return f"[::]:{address.rpartition(':')[2]}"
+
+
+def _conduct(
+    home: CoordinatorHome, digest: str, board: Switchboard, stopping: threading.Event
+) -> None:
+    try:
+        job = DurableJournal(home, digest, stopping).job()
+        with closing(LinkGrid(board)) as grid:
+            build_app(lambda grid, context: job)(grid, new_context())
+    except Interrupted:
+        pass
+    except Exception as error:  # the study stays open, and goes on from its checkpoint
+        trace = not isinstance(error, EpsiloError)
+        _logger.error(f"A study is held up, and will try again: {error}", exc_info=trace)
+        stopping.wait(_AFTER_A_FAULT)
+
+
+class _Presence:
+    """Cuts off the revoked, and notes who is connected for `status` to read."""
+
+    def __init__(self, home: CoordinatorHome) -> None:
+        self._home, self._names, self._noted = home, set[str](), 0.0
+
+    def update(self, board: Switchboard) -> None:
+        nodes = board.connected()  # before the members, lest a newcomer look revoked
+        members = enrolled(self._home)
+        for node in set(nodes) - members.keys():
+            board.cut(node)
+        names = {members[node].name for node in nodes if node in members}
+        for name in sorted(names ^ self._names):
+            _logger.info(f"{name} is {'connected' if name in names else 'away'}.")
+        changed, self._names = names != self._names, names
+        if changed or time.time() - self._noted > HEARTBEAT:
+            self._noted = time.time()
+            self._home.database.run(
+                "UPDATE members SET seen = iif(node IN (SELECT value FROM json_each(?)), ?, NULL)",
+                *(json.dumps(nodes), self._noted),
+            )
