@@ -1,6 +1,7 @@
 """Writes files so that nothing is lost, half written or taken for a formula."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
@@ -8,10 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import polars as pl
+import polars.selectors as cs
 
 from ..study.errors import EpsiloError
 
-_FORMULA = r"^\s*[=+\-@]."
+_FORMULA = r"(?s)^\s*[=+\-@]."
 _NUMBER = r"^[+-]?\d+(\.\d+)?$"
 
 
@@ -31,7 +33,7 @@ def replacing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft
-            for file in draft.iterdir() if draft.is_dir() else [draft]:
+            for file in filter(Path.is_file, draft.rglob("*")) if draft.is_dir() else [draft]:
                 with file.open("r+b") as written:
                     os.fsync(written.fileno())
             if draft.is_dir() and path.is_dir():
@@ -60,10 +62,11 @@ def write_table(pieces: Iterable[pl.DataFrame], path: Path) -> None:
 
 def _disarm(table: pl.DataFrame) -> pl.DataFrame:
     """Put an apostrophe before any text that a spreadsheet would run."""
+    table = table.with_columns((cs.categorical() | cs.enum()).cast(pl.String))
     text = pl.col(pl.String)
     armed = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
     table = table.with_columns(pl.when(armed).then("'" + text).otherwise(text).name.keep())
-    return table.rename(lambda name: f"'{name}" if name.startswith(tuple("=+-@")) else name)
+    return table.rename(lambda name: f"'{name}" if re.match(_FORMULA, name) else name)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from a file that the user supplies.
 """
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -33,7 +34,7 @@ class CodeList:
 
     def read(self, typed: str) -> str | None:
         """Return the code that `typed` means, or None if it is missing. Never guesses."""
-        if not (typed := typed.strip()):
+        if not (typed := _plain(typed)):
             return None
         code = self.spell(typed)
         if code is not None and code not in self.positions:
@@ -53,7 +54,12 @@ def list_labels(labels: Sequence[str]) -> CodeList:
 
 def label_key(label: str) -> str:
     """Return what is left of a label without case, extra spaces and a spreadsheet's `.0`."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.casefold().split()))
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", _plain(label).casefold())
+
+
+def _plain(typed: str) -> str:
+    """Return text with single spaces, and one form for full-width digits and for accents."""
+    return " ".join(unicodedata.normalize("NFKC", typed).split())
 
 
 # Two bare digits are refused: `19` may be site C19, or subsite C01.9 that lost its zero.
@@ -72,7 +78,8 @@ def _split_topography(typed: str) -> tuple[str, str | None]:
 
 
 def _split_morphology(typed: str) -> tuple[str, str | None]:
-    if not (match := _MORPHOLOGY.fullmatch(typed)):
+    # The range keeps a spreadsheet's day number, such as 45123, from passing for behavior 3.
+    if not (match := _MORPHOLOGY.fullmatch(typed)) or int(match[1]) not in _HISTOLOGIES:
         raise UnreadableCode("is not an ICD-O-3 morphology; write it like 8500 or 8500/3")
     if match[2] is not None and match[2] not in _BEHAVIORS:
         raise UnreadableCode("ends in a behavior that ICD-O-3 does not define")
@@ -110,6 +117,8 @@ _SUBSITE_DIGITS: dict[str, str] = {
     75:01234589 76:01234578 77:01234589 80:9
     """.split()  # noqa: SIM905 (a table reads better than 70 quoted strings)
 }
+# The whole range, so that codes which an update added or retired are read too.
+_HISTOLOGIES = range(8000, 9994)
 _BEHAVIORS = ("0", "1", "2", "3", "6", "9")
 _LATERALITIES = {
     "0": ("not paired",),
@@ -133,9 +142,8 @@ BUILT_IN: Mapping[str, CodeList] = {
         edition="3.2",
         within="icd-o-3-site",
     ),
-    # The whole range, so that codes which an update added or retired are read too.
     "icd-o-3-histology": CodeList(
-        tuple(str(number) for number in range(8000, 9994)),
+        tuple(str(number) for number in _HISTOLOGIES),
         lambda typed: _split_morphology(typed)[0],
         edition="3.2",
     ),

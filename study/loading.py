@@ -1,8 +1,10 @@
 """Reads a study file and attaches what it points to."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from .codes import CodeList, UnreadableCode
 from .errors import EpsiloError
@@ -19,21 +21,29 @@ def load_study(path: str | Path) -> Study:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise EpsiloError(f"{path}: A study has at most {MAX_BYTES:,} bytes. Is this the data?")
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise EpsiloError(f"{path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise EpsiloError(f"{path}: Not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise EpsiloError(
-            f'{path}: Not valid TOML: {error}. Write each line as key = value, with "straight '
-            'quotes" around text and a point in decimals.'
-        ) from None
-    study = validate(StudyFile, written, source=path)
+    study = validate(StudyFile, _parse(text, path), source=path)
     if study.model.start is not None:
         start = {"start": str((path.parent / study.model.start).absolute())}
         study = study.model_copy(update={"model": study.model.model_copy(update=start)})
     return Study(**dict(study), attachments=_attach(study, path))
+
+
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        # Quoting the line shows what an editor hides, such as a no-break space.
+        place, lines = re.search(r"\(at line (\d+), column \d+\)$", str(error)), text.split("\n")
+        line = f" in {lines[int(place[1]) - 1][:80]!r}" if place else ""
+        raise EpsiloError(
+            f"{path}: Not valid TOML: {error}{line}. Write each line as key = value, with plain "
+            'spaces, "straight quotes" around text, a point in decimals and / in paths.'
+        ) from None
 
 
 def _attach(study: StudyFile, path: Path) -> Attachments:
@@ -54,7 +64,8 @@ def _attach(study: StudyFile, path: Path) -> Attachments:
 
 def _read_descriptions(path: Path, codes: CodeList) -> dict[str, tuple[str, ...]]:
     wordings: dict[str, list[str]] = {}
-    for typed, label in read_table(path, ["label"], first_as="code").columns.iter_rows():
+    table = read_table(path, ["label"], ["code"], first_as="code")
+    for typed, label in table.columns.select("code", "label").iter_rows():
         try:
             code = codes.read(typed)
         except UnreadableCode:
@@ -62,7 +73,10 @@ def _read_descriptions(path: Path, codes: CodeList) -> dict[str, tuple[str, ...]
         if code is not None and label.strip():
             wordings.setdefault(code, []).append(label.strip())
     if not wordings:
-        raise EpsiloError(f"{path}: No row describes a code of this task. Put the code first.")
+        raise EpsiloError(
+            f"{path}: No row describes a code of this task. Put the codes first or under 'code', "
+            "and their wording under 'label'."
+        )
     return {code: tuple(labels) for code, labels in wordings.items()}
 
 

@@ -41,7 +41,8 @@ def read_table(
     """Read the `required` columns, and those of `optional` that the file has.
 
     Headers match whatever their case and spacing. With `first_as`, the first column is read too,
-    under that name. With `everything`, so is every other, under its `column_key`.
+    under that name, unless a wanted column has it. With `everything`, so is every other, under
+    its `column_key`.
     """
     wanted = _Wanted(path, required, optional, first_as, everything)
     try:
@@ -125,10 +126,9 @@ def _read_csv(wanted: _Wanted) -> Table:
     try:
         with wanted.path.open(encoding="utf-8-sig", newline="") as file:
             top = list(itertools.islice(file, _LINES_ABOVE_HEADER))
-            skipped, delimiter, header = _find_header(wanted, top)
-            found = wanted.locate(header)
-            lines = itertools.chain(top[skipped + 1 :], file)
-            rows = _read_rows(wanted.path, lines, delimiter, header, first=skipped + 2)
+            header = _find_header(wanted, top)
+            found = wanted.locate(header.names)
+            rows = _read_rows(wanted.path, itertools.chain(top[header.last_line :], file), header)
             kept = ([number, *(row[i] for i in found.values())] for number, row in rows)
             schema = {"": pl.Int64} | dict.fromkeys(found, pl.String)
             pieces = [pl.DataFrame(schema=schema)]
@@ -140,30 +140,44 @@ def _read_csv(wanted: _Wanted) -> Table:
     return Table(wanted.path, frame.drop(""), frame[""])
 
 
-def _find_header(wanted: _Wanted, top: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Return the first line, with its delimiter and names, that has the most wanted columns."""
-    readings = [
-        (number, delimiter, next(csv.reader([line[:100_000]], delimiter=delimiter)))
-        for number, line in enumerate(top)
-        for delimiter in _DELIMITERS
-        if line.strip()
-    ]
+@dataclass(frozen=True)
+class _Header:
+    names: list[str]
+    delimiter: str
+    row: int
+    last_line: int
+    """Later than `row` if a name, or a title above it, holds a line break."""
+
+
+def _find_header(wanted: _Wanted, top: Sequence[str]) -> _Header:
+    """Return the first row, split by any delimiter, that has the most wanted columns."""
+    readings = []
+    for delimiter in _DELIMITERS:
+        lines = (line[:100_000] for line in top)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        readings += [
+            _Header(names, delimiter, row, reader.line_num)
+            for row, names in enumerate(reader, 1)
+            if any(map(str.strip, names))
+        ]
     if not readings:
         raise EpsiloError(f"{wanted.path}: The file is empty. It needs a header and rows.")
-    return max(readings, key=lambda r: (wanted.count_in(r[2]), -r[0], len(r[2])))
+    return max(readings, key=lambda r: (wanted.count_in(r.names), -r.row, len(r.names)))
 
 
 def _read_rows(
-    path: Path, lines: Iterator[str], delimiter: str, header: list[str], *, first: int
+    path: Path, lines: Iterator[str], header: _Header
 ) -> Iterator[tuple[int, list[str]]]:
-    width = max(i for i, name in enumerate(header, 1) if name.strip())
-    number = first - 1
+    names, delimiter, number = header.names, header.delimiter, header.row
+    width = max(i for i, name in enumerate(names, 1) if name.strip())
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        for number, row in enumerate(csv.reader(lines, delimiter=delimiter, strict=True), first):
-            if not any(map(str.strip, row)) or row == header:
+        for number, row in enumerate(reader, header.row + 1):
+            # Files joined end to end repeat their header, and with it any byte-order mark.
+            if not any(map(str.strip, row)) or [row[0].strip('\ufeff"'), *row[1:]] == names:
                 continue
             # A row of another width may have its values under the wrong names.
-            if len(row) < width or any(map(str.strip, row[len(header) :])):
+            if len(row) < width or any(map(str.strip, row[len(names) :])):
                 raise EpsiloError(
                     f"{path}, row {number}: {len(row)} values where the header has {width}. "
                     f"Complete or remove the row, and quote any text that holds {delimiter!r} "

@@ -34,7 +34,14 @@ def _describe(finding: ErrorDetails) -> str:
         case "model_type" | "dict_type" | "model_attributes_type":
             message = f"This must be a table. Put its keys under a [{'.'.join(keys)}] heading"
         case "string_pattern_mismatch":
-            message = "A name may hold only letters, digits, spaces and . _ -"
+            message = (
+                f"{finding['input']!r:.60} is not a name. Start with a letter or a digit, and use "
+                "only those, spaces, points, hyphens and underscores"
+            )
+        case "tuple_type":
+            message = "This must be a list. Put its values in [square brackets]"
+        case "string_type":
+            message = 'This must be text. Put it in "straight quotes"'
         case "union_tag_invalid":
             keys.append("kind")
             message = f"Unknown kind. The choices are {finding.get('ctx', {})['expected_tags']}"
