@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 
 import numpy as np
 import polars as pl
@@ -18,6 +19,13 @@ OMITS = {
     "resection": {"site": 0.0, "subsite": 0.04, "side": 0.02, "histology": 0.01},
     "addendum": {"site": 0.20, "subsite": 0.30, "side": 0.20, "histology": 0.20},
 }
+
+# Pairs of morphologies, as "8070/3 8071/3", that share a microscopic finding.
+_LOOK_ALIKES = [
+    f"{one} {other}"
+    for one, other in product(MORPHOLOGIES, repeat=2)
+    if set(MORPHOLOGIES[one]["findings"]) & set(MORPHOLOGIES[other]["findings"])
+]
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,7 @@ def _bind_facts(reports: pl.DataFrame, rng: np.random.Generator) -> pl.DataFrame
     # A report must not rule out the patient's own tumor.
     same_type = rival["morphology"].str.head(4) == truth["morphology"].str.head(4)
     past_type = past["morphology"].str.head(4) == truth["morphology"].str.head(4)
+    looks_alike = pl.format("{} {}", rival["morphology"], truth["morphology"]).is_in(_LOOK_ALIKES)
     same_place = (rival["subsite"] == truth["subsite"]) & (other_side == side)
     return reports.select(
         "kind",
@@ -102,7 +111,9 @@ def _bind_facts(reports: pl.DataFrame, rng: np.random.Generator) -> pl.DataFrame
         findings=rule("findings", truth["morphology"]),
         behavior=rule("behavior", truth["morphology"].str.tail(1)),
         rival=unless(same_type, "mimic", rule("names", rival["morphology"])),
-        rival_findings=unless(same_type, "mimic", rule("findings", rival["morphology"])),
+        rival_findings=unless(
+            same_type | looks_alike, "mimic", rule("findings", rival["morphology"])
+        ),
         other_side=unless(same_place, "nothing", rule("side", other_side)),
         other_subsite=unless(
             same_place, rule("nearby", truth["site"]), rule("names", rival["subsite"])
