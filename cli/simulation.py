@@ -126,10 +126,11 @@ def synth(
     from ..records.writing import require_unused
     from ..simulation.synthetic import write_reports, write_study
 
-    if not overwrite:
-        require_unused(out)
-    if study is not None:
-        write_study(study)
+    for path in (None if overwrite else out), study:
+        if path is not None:
+            require_unused(path)
     with show_progress() as progress:
         write_reports(out, patients, registries=registries, seed=seed, progress=progress)
+    if study is not None:
+        write_study(study)
     say(f"Wrote the reports of {patients:,} patients to {out}")

@@ -25,7 +25,11 @@ def names_nobody(identifiers: pl.Series) -> pl.Series:
 
 def stem(identifiers: pl.Series) -> pl.Series:
     """Return what a spreadsheet cannot change: a number without leading zeros, `.0` or commas."""
-    return _ungroup(identifiers.str.replace(r"^0*(\d+?)(?:[.,]0+)?$", "$1"))
+    return _trim(_ungroup(identifiers))
+
+
+def _trim(identifiers: pl.Series) -> pl.Series:
+    return identifiers.str.replace(r"^0*(\d+?)(?:[.,]0+)?$", "$1")
 
 
 def _ungroup(identifiers: pl.Series) -> pl.Series:
@@ -44,7 +48,7 @@ def read_identifiers(table: Table, column: str) -> pl.Series:
             "rounded. Export the column again as text."
         )
     # `1,000` may be 1 or 1000, so it is compared both ways.
-    for stems in (stem(distinct), stem(_ungroup(distinct))):
+    for stems in (stem(distinct), _trim(distinct)):
         if len(clashing := stems.filter(stems.is_duplicated())):
             first, second = distinct.filter(stems == clashing[0])[:2]
             raise EpsiloError(

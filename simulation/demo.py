@@ -31,7 +31,7 @@ def run_demo(
         study,
         train,
         test,
-        epsilons=[0.3, 1, 3, math.inf],
+        epsilons=[1, 3, 8, math.inf],
         noises=["shared", "local"],
         repeats=2,
         registry_column="registry",

@@ -24,16 +24,16 @@ class Guarantee(Frozen):
     """The public's epsilon for a patient who is in two of the registries."""
 
     def bound(self) -> str:
-        return (
-            "Adding or removing one patient, with all of their records at one registry, changes "
-            f"the chance of any outcome by at most a factor of {_format_factor(self.public)}, plus "
-            f"{self.delta:g} (δ)."
-        )
+        return f"a factor of {_format_factor(self.public)}, plus {self.delta:g} (δ)"
 
     def explain(self) -> str:
         if math.isinf(self.public):
             return "No noise was added, so no patient is protected."
-        text = f"ε = {format_epsilon(self.public)}. {self.bound()} {WHO_ADDS_NOISE[self.noise]}"
+        text = (
+            f"ε = {format_epsilon(self.public)}. Adding or removing one patient, with all of their "
+            f"records at one registry, changes the chance of any outcome by at most "
+            f"{self.bound()}. {WHO_ADDS_NOISE[self.noise]}"
+        )
         if self.noise == "shared":
             text += (
                 f" That holds even if it colludes with up to {self.colluders} of the registries."

@@ -41,11 +41,13 @@ class Frozen(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _name_the_nearest_key(cls, given: Any) -> Any:
+    def _check_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
                 context = {"key": key, "remedy": suggest(key, cls.model_fields)}
-                raise PydanticCustomError("unknown_key", "Unknown key. {remedy}", context)
+                raise PydanticCustomError("bad_key", "Unknown key. {remedy}", context)
+            if type(given[key]) is bool and cls.model_fields[key].annotation is not bool:
+                raise PydanticCustomError("bad_key", "This is not true or false.", {"key": key})
         return given
 
 

@@ -27,7 +27,7 @@ def _describe(finding: ErrorDetails) -> str:
         del keys[1:2]  # pydantic puts the model's kind in the path
     message = finding["msg"].removeprefix("Value error, ")
     match finding["type"]:
-        case "unknown_key":
+        case "bad_key":
             keys.append(finding.get("ctx", {})["key"])
         case "missing":
             message = "This key is required. Add it"

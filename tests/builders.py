@@ -1,0 +1,96 @@
+"""Studies, patients and plans for tests."""
+
+from functools import cache
+
+import numpy as np
+import polars as pl
+import torch
+
+from epsilo.client.holdings import Reports
+from epsilo.models.blueprint import Noised, draw_blueprint
+from epsilo.models.weights import count_weights, load_weights
+from epsilo.privacy.plan import Plan, Release
+from epsilo.records.reading import group_records
+from epsilo.simulation.synthetic import describe_codes, generate_reports
+from epsilo.study.schema import Study
+from epsilo.study.tables import Table
+
+CPU = torch.device("cpu")
+TINY_CNN = {"kind": "mtcnn", "embedding": 8, "filters": 6, "max_tokens": 128, "dropout": 0}
+MODELS = {"linear": {"words": 150}, "mtcnn": TINY_CNN | {"words": 150}}
+
+
+def make_study(**tables):
+    descriptions = {
+        task: {code: [wording] for code, wording in wordings.items()}
+        for task, wordings in describe_codes().items()
+    }
+    defaults = {
+        "name": "trial",
+        "data": {"dataset": "pathology"},
+        "tasks": {
+            "site": {"codes": "icd-o-3-site"},
+            "subsite": {"codes": "icd-o-3-subsite"},
+            "histology": {"codes": "icd-o-3-histology"},
+            "laterality": {"codes": "naaccr-laterality"},
+        },
+        "model": MODELS["linear"],
+        "training": {"rounds": 3},
+        "privacy": {"epsilon": 3, "delta": 1e-5},
+        "attachments": {"descriptions": descriptions},
+    }
+    return Study.model_validate(defaults | tables)
+
+
+@cache
+def make_reports(patients, seed=0, registries=6):
+    return generate_reports(patients, seed=seed, registries=registries).cast(pl.String)
+
+
+def add_patient(reports, texts, identifier="P0-0000007x", **labels):
+    """Return a neighbouring table. The new patient sorts into the middle of the others."""
+    new = pl.DataFrame({"patient_id": identifier, "text": texts} | labels)
+    return pl.concat([reports, new], how="diagonal")
+
+
+def hold(study, reports, device=CPU):
+    table = Table(None, reports.fill_null(""), pl.int_range(len(reports), eager=True))
+    reading = group_records(table, reports["patient_id"], study, patient_column="patient_id")
+    return Reports(study, reading.patients, device)
+
+
+def everyone(holdings):
+    return np.arange(len(holdings.grouping))
+
+
+def exact_blueprint(holdings):
+    labels, words = (
+        Noised(holdings.count(statistic)(everyone(holdings), bound=bound), deviation=0)
+        for statistic, bound in (("labels", 100), ("words", 1))
+    )
+    return draw_blueprint(holdings.study, labels, words).model_dump_json()
+
+
+def gradients_at(holdings, blueprint, draw):
+    """Return the source of gradients at the weights `draw(rng, size)`, the same every time."""
+    source = holdings.gradients(blueprint)
+    weights = draw(np.random.default_rng(0), count_weights(source.model))
+    load_weights(source.model, weights.astype(np.float32))
+    return source
+
+
+def make_plan(noise="shared", colluders=1, local_steps=1, delta=1e-6, **release):
+    gradients = {"statistic": "gradients", "bound": 1.0, "noise_multiplier": 2.0} | release
+    return Plan(
+        noise=noise,
+        colluders=colluders,
+        delta=delta,
+        held_back=0,
+        local_steps=local_steps,
+        releases=(Release(**gradients),),
+    )
+
+
+def baseline_plan(noise="shared"):
+    """Epsilon 1 at delta 1e-6."""
+    return make_plan(noise, sampling_rate=0.05, noise_multiplier=4.374, steps=400)

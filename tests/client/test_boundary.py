@@ -1,0 +1,234 @@
+"""What leaves a registry, and what it accepts."""
+
+import json
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+from flwr.common.serde import message_to_proto
+
+from epsilo.client import registry
+from epsilo.models.design import design_coder
+from epsilo.models.weights import count_weights
+from epsilo.privacy import gate
+from epsilo.privacy.calibration import plan_study
+from epsilo.privacy.noise import Lattice
+from epsilo.privacy.policy import Refusal
+from epsilo.protocol.flower import Array, ConfigRecord, Message, new_context
+from epsilo.protocol.messages import Inquiry, Reply, Round, pack_raw, unpack, unpack_raw
+from epsilo.server.submission import submit
+from epsilo.simulation.virtual import engage, federate, seeded_keys
+
+from builders import MODELS, add_patient, exact_blueprint, hold, make_reports, make_study
+from federations import Consortium, add, ask, deliver, propose, round_of
+
+MARKER = "Qx7SECRETx7Q"
+
+
+def transcript(consortium, study):
+    """Return every reply of a study: its bytes, and its shape."""
+    sent, shapes = [], []
+
+    def watch(name, request, reply):
+        sent.append(message_to_proto(reply).SerializeToString())
+        if request.metadata.message_type != "query.introduce":
+            signed, share = unpack(reply.content, Reply)
+            fixed = (
+                request.metadata.message_type != "train.release"
+                or not unpack_raw(request.content)[1]
+            )
+            size = share is not None and (
+                share.dtype,
+                len(share) if fixed else len(share) * 4 / len(unpack_raw(request.content)[1].data),
+            )
+            shapes.append((name, signed.answer.verdict, signed.answer.head.sequence, size))
+        return reply
+
+    assert consortium.train(study, meddle=watch).state == "finished"
+    return b"".join(sent), shapes
+
+
+def test_a_malformed_record_changes_no_status_or_shape_and_never_leaves(tmp_path):
+    clean, marked = (Consortium(tmp_path / name) for name in ("clean", "marked"))
+    bad = add_patient(
+        make_reports(30).clear(), [f"{MARKER}\0", ""], MARKER, site=MARKER, histology="-1"
+    )
+    add(clean.homes["a"], bad.clear())
+    add(marked.homes["a"], bad)
+    (_, expected), (sent, shapes) = (transcript(c, make_study()) for c in (clean, marked))
+    assert MARKER.lower().encode() not in sent.lower()
+    assert shapes == expected
+
+
+def test_a_registry_with_no_usable_record_takes_part(tmp_path):
+    consortium = Consortium(tmp_path, "a")
+    empty = consortium.add_registry("b", patients=1)
+    for path in (empty.folder / "records").iterdir():
+        pl.read_parquet(path).clear().write_parquet(path)
+    for kind, model in MODELS.items():
+        assert consortium.train(make_study(name=kind, model=model)).state == "finished"
+
+
+def test_an_exceptions_text_stays_at_the_registry(tmp_path, monkeypatch, caplog):
+    consortium = Consortium(tmp_path, "a")
+    proposal, home = submit(consortium.hub, make_study()), consortium.homes["a"]
+    assert propose(home, proposal) == "yes"
+    monkeypatch.setattr(registry, "read_snapshot", lambda *_: int(MARKER))
+    assert ask(home, round_of(proposal)) == (Refusal.FAULT, None)
+    assert MARKER in caplog.text
+
+
+@pytest.fixture
+def approved(tmp_path):
+    consortium = Consortium(tmp_path, "abc")
+    proposal = submit(consortium.hub, make_study(federation={"min_registries": 2}))
+    assert propose(consortium.homes["a"], proposal) == "yes"
+    return consortium.homes["a"], proposal
+
+
+def send(home, kind, content):
+    new_context()
+    return deliver(home.folder, Message(content, 2, kind)).error.reason
+
+
+def test_a_seed_is_refused(approved):
+    home, proposal = approved
+    body = round_of(proposal).model_dump()
+    seeded = json.dumps(body | {"seed": 1}).encode()
+    assert send(home, Round.KIND, pack_raw(seeded, None)) == Refusal.MALFORMED
+    beside = pack_raw(json.dumps(body).encode(), None)
+    beside["config"] = ConfigRecord({"seed": 1})
+    assert send(home, Round.KIND, beside) == Refusal.MALFORMED
+    assert home.budget().epsilon_spent == 0
+
+
+@pytest.mark.parametrize("model", [{"kind": "my.plugin:Model"}, {"trust_remote_code": True}])
+def test_code_is_refused_before_any_record_is_read(approved, model, monkeypatch):
+    home, proposal = approved
+    monkeypatch.delattr(registry, "read_snapshot")
+    body = json.loads(Inquiry(proposal=proposal.digest, text=proposal).model_dump_json())
+    body["text"]["study"]["model"] = model
+    assert send(home, Inquiry.KIND, pack_raw(json.dumps(body).encode(), None)) == Refusal.MALFORMED
+    pickled = Array("object", (1,), "pickle", pickle.dumps(np.zeros(1)))
+    request = round_of(proposal, "gradients").model_dump_json().encode()
+    assert send(home, Round.KIND, pack_raw(request, pickled)) == Refusal.MALFORMED
+
+
+def changed(proposal, **fields):
+    return type(proposal)(
+        **{name: getattr(proposal, name) for name in type(proposal).model_fields} | fields
+    )
+
+
+def test_a_plan_that_differs_is_refused(approved):
+    home, proposal = approved
+    other = changed(proposal, plan=plan_study(make_study(training={"rounds": 3, "clip": 9})))
+    assert ask(home, round_of(other))[0] == Refusal.UNKNOWN_PLAN
+    assert ask(home, Inquiry(proposal="0" * 64, text=other))[0] == Refusal.MALFORMED
+
+
+@pytest.mark.parametrize("roster", [("a",), ("a", "a"), ("b", "c"), ("a", "b", "z")])
+def test_a_roster_below_the_quorum_or_outside_the_approved_one_is_refused(approved, roster):
+    home, proposal = approved
+    assert ask(home, round_of(proposal, roster=roster)) == (Refusal.ROSTER, None)
+
+
+def test_a_smaller_roster_gets_larger_shares(tmp_path):
+    consortium = Consortium(tmp_path, "abc", patients=1)
+    proposal = submit(consortium.hub, make_study(federation={"min_registries": 2}))
+    shares = []
+    for name in "ab":
+        propose(consortium.homes[name], proposal)
+        shares.append(
+            ask(consortium.homes[name], round_of(proposal, "words", roster=("a", "b")))[1]
+        )
+    release = proposal.plan.by_statistic["words"]
+    lattice = Lattice.of(proposal.plan, release, registries=2)
+    whole = release.noise_multiplier * release.bound
+    assert lattice.decode(sum(shares)).std() == pytest.approx(whole * 2**0.5, rel=0.01)
+    assert lattice.decode(shares[0]).std() > 1e5 * whole
+
+
+def test_different_models_for_different_registries_leave_the_sum_masked(tmp_path):
+    consortium, study = Consortium(tmp_path), make_study()
+    proposal, holdings = submit(consortium.hub, study), hold(study, make_reports(30))
+    blueprint = exact_blueprint(holdings)
+    zeros = np.zeros(count_weights(holdings.gradients(blueprint).model), np.float32)
+
+    def total(number, *weights):
+        rounds = [
+            round_of(proposal, "gradients", w, number=number, blueprint=blueprint) for w in weights
+        ]
+        return sum(
+            ask(*asked)[1] for asked in zip(consortium.homes.values(), rounds, weights, strict=True)
+        )
+
+    assert all(propose(home, proposal) == "yes" for home in consortium.homes.values())
+    lattice = Lattice.of(proposal.plan, proposal.plan.by_statistic["gradients"], registries=2)
+    assert lattice.decode(total(0, zeros, zeros)).std() < 1
+    assert lattice.decode(total(1, zeros, zeros + 1)).std() > 1e4
+    misnamed = round_of(proposal, "gradients", zeros, number=2, blueprint=blueprint)
+    assert ask(consortium.homes["a"], misnamed, zeros + 1)[0] == Refusal.MALFORMED
+
+
+def train(study, tables, **changes):
+    registries = {str(number): hold(study, table) for number, table in enumerate(tables)}
+    engagements = [replace(e, **changes) for e in engage(registries, plan_study(study), study, 0)]
+    design = lambda counts: design_coder(study, counts, seed=0)  # noqa: E731
+    return federate(engagements, study.training, design, seed=0)
+
+
+@pytest.mark.parametrize("noise", ["shared", "central"])
+def test_masks_change_no_sum(noise):
+    study = make_study(privacy={"epsilon": 3, "noise": noise})
+    tables = [make_reports(30, seed) for seed in range(3)]
+    plain, masked = (train(study, tables, masks=masks) for masks in (False, True))
+    assert plain.blueprint == masked.blueprint
+    np.testing.assert_array_equal(plain.weights, masked.weights)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_with_the_gates_outputs_held_fixed_the_records_change_nothing(kind, monkeypatch):
+    add_noise, seen = gate.add_noise, []
+
+    def fixed(total, **options):
+        seen[-1].append(len(total))
+        return add_noise(np.zeros_like(total), **options)
+
+    monkeypatch.setattr(gate, "add_noise", fixed)
+    privacy, training = {"epsilon": 3, "noise": "local"}, {"rounds": 2, "local_steps": 2}
+    study = make_study(model=MODELS[kind], privacy=privacy, training=training)
+    results = []
+    for table in (
+        make_reports(199),
+        add_patient(make_reports(199), ["zzyzx"], histology="9993"),
+        make_reports(5, seed=3),
+    ):
+        seen.append([])
+        results.append(train(study, [table], keys=seeded_keys(0)))
+    assert seen[0] == seen[1] == seen[2]
+    for other in results[1:]:
+        assert other.blueprint == results[0].blueprint
+        np.testing.assert_array_equal(other.weights, results[0].weights)
+
+
+def test_199_and_200_patients_get_the_same_noise_on_every_weight():
+    study = make_study(
+        model=MODELS["mtcnn"] | {"words": 5000, "embedding": 32},
+        training={"sampling_rate": 0.01, "rounds": 1},
+    )
+    plan, wide = plan_study(study), exact_blueprint(hold(study, make_reports(300, seed=9)))
+    release = plan.by_statistic["gradients"]
+    for table in make_reports(199), make_reports(200):
+        (engagement,) = engage({"a": hold(study, table)}, plan, study, 0)
+        model = engagement.holdings.gradients(wide).model
+        weights = np.zeros(count_weights(model), np.float32)
+        request = round_of(engagement.proposal, "gradients", weights, blueprint=wide)
+        share = engagement.release(request, weights, charge=lambda share: share)
+        # At zero weights no embedding row has a gradient, so this is noise alone.
+        rows = Lattice.of(plan, release, registries=1).decode(share)[
+            : model.embedding.weight.numel()
+        ]
+        assert rows.std() == pytest.approx(release.noise_multiplier * release.bound, rel=0.02)

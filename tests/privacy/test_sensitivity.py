@@ -1,0 +1,242 @@
+"""Adding one patient, however extreme, moves each sum by at most its bound."""
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from torch import nn
+
+from epsilo.models.saved import assemble_coder
+from epsilo.models.scores import cross_entropy
+from epsilo.models.weights import read_weights, trainable
+from epsilo.privacy.clipping import MARGIN
+from epsilo.privacy.gradients import RecordGradients
+from epsilo.privacy.vetting import vet
+from epsilo.records.patients import Grouping
+from epsilo.study.errors import EpsiloError
+
+from builders import (
+    MODELS,
+    add_patient,
+    everyone,
+    exact_blueprint,
+    gradients_at,
+    hold,
+    make_reports,
+    make_study,
+)
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+REPORTS = make_reports(25)
+TEXT = REPORTS["text"][0]
+LABELS = {"site": "C50", "subsite": "C50.4", "histology": "8500", "laterality": "1"}
+
+EXTREMES = {
+    "very long": {"texts": [" ".join(REPORTS["text"]) * 5], **LABELS},
+    "1,000 records": {"texts": [TEXT] * 1000, **LABELS},
+    "30 records": {"texts": [TEXT] * 30, **LABELS},
+    "records that cancel": {"texts": [TEXT] * 2, "laterality": ["1", "2"]},
+    "a unique label and word": {"texts": ["zzyzx"], "histology": "9993", "site": "C50"},
+    "no words": {"texts": ["?!"], **LABELS},
+}
+WEIGHTS = {
+    "ordinary": lambda rng, size: rng.normal(0, 0.5, size),
+    "huge": lambda rng, size: rng.normal(0, 1e30, size),
+    "cancelling": lambda rng, size: rng.choice([-999, 999], size),
+    "near-tied": lambda rng, size: 1 + rng.normal(0, 1e-7, size),
+    "not finite": lambda rng, size: rng.choice([0.1, np.nan, np.inf], size, p=[0.998, 1e-3, 1e-3]),
+}
+
+
+@pytest.fixture(scope="module", params=[(m, d) for m in MODELS for d in DEVICES], ids="-".join)
+def world(request):
+    kind, device = request.param
+    study = make_study(model=MODELS[kind])
+    holdings = hold(study, REPORTS, torch.device(device))
+    return study, holdings, exact_blueprint(holdings)
+
+
+@pytest.mark.parametrize("extreme", EXTREMES)
+def test_one_extreme_patient_moves_the_gradients_by_at_most_the_bound(world, extreme):
+    study, holdings, blueprint = world
+    neighbour = hold(study, add_patient(REPORTS, **EXTREMES[extreme]), holdings.device)
+    for name, draw in WEIGHTS.items():
+        for bound in (1e-3, 50) if extreme != "1,000 records" else (0.1,):
+            without, with_them = (
+                gradients_at(side, blueprint, draw)(everyone(side), bound=bound)
+                for side in (holdings, neighbour)
+            )
+            assert np.isfinite(with_them).all()
+            assert np.linalg.norm(with_them - without) <= bound, (name, bound)
+
+
+@pytest.mark.parametrize("extreme", EXTREMES)
+@pytest.mark.parametrize("statistic", ["patients", "labels", "words"])
+def test_one_extreme_patient_moves_a_count_by_at_most_the_bound(statistic, extreme):
+    sides = [hold(make_study(), t) for t in (REPORTS, add_patient(REPORTS, **EXTREMES[extreme]))]
+    for bound in 0.01, 1, 2:
+        without, with_them = (side.count(statistic)(everyone(side), bound=bound) for side in sides)
+        assert without.shape == with_them.shape
+        assert np.linalg.norm(with_them - without) <= bound
+
+
+def one_patient_at_a_time(model, study, reports, bound):
+    """The definition: autograd on the mean loss of each patient, then one clip."""
+    total = 0
+    for _, own in reports.group_by("patient_id"):
+        alone = hold(study, own)
+        labels = torch.from_numpy(alone.patients.labels).to(trainable(model)[0].device)
+        losses = [cross_entropy(scores, labels[rows]) for rows, scores in model.score(alone.corpus)]
+        pieces = torch.autograd.grad(torch.cat(losses).mean(), trainable(model))
+        gradient = torch.cat([piece.flatten() for piece in pieces]).double().cpu().numpy()
+        total += gradient * min(1, bound * (1 - MARGIN) / (np.linalg.norm(gradient) + 1e-300))
+    return total
+
+
+@pytest.mark.parametrize("bound", [0.01, 1e3])
+def test_the_sum_equals_autograd_with_many_labels_missing(world, bound):
+    study, holdings, blueprint = world
+    rng = np.random.default_rng(1)
+    reports = add_patient(
+        make_reports(25, seed=1), make_reports(40)["text"][:50].to_list(), **LABELS
+    )
+    reports = reports.with_columns(
+        pl.when(pl.Series(rng.random(len(reports)) > 0.4)).then(task).alias(task) for task in LABELS
+    )
+    others = hold(study, reports, holdings.device)
+    source = gradients_at(others, blueprint, WEIGHTS["ordinary"])
+    reference = assemble_coder(study, blueprint, read_weights(source.model)).to(holdings.device)
+    expected = one_patient_at_a_time(reference, study, reports, bound)
+    found = source(everyone(others), bound=bound)
+    assert np.linalg.norm(found - expected) < 2e-5 * np.linalg.norm(expected)
+
+
+def test_a_record_with_no_label_adds_nothing(world):
+    study, holdings, blueprint = world
+    unlabelled = hold(study, add_patient(REPORTS.clear(), [TEXT]), holdings.device)
+    assert not gradients_at(unlabelled, blueprint, WEIGHTS["ordinary"])(
+        np.array([0]), bound=1
+    ).any()
+
+
+def test_only_the_sampled_patients_count(world):
+    _, holdings, blueprint = world
+    source, patients = gradients_at(holdings, blueprint, WEIGHTS["ordinary"]), everyone(holdings)
+    odd, even, none, whole = (
+        source(sample, bound=0.1)
+        for sample in (patients[1::2], patients[::2], patients[:0], patients)
+    )
+    assert odd.any()
+    assert not none.any()
+    np.testing.assert_allclose(odd + even, whole, atol=1e-12)
+
+
+class Tied(nn.Module):
+    """Opacus misses the second use of the weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, inputs):
+        return 5 * nn.functional.linear(self.layer(inputs).tanh(), self.layer.weight)
+
+
+class Centred(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs - inputs.mean(dim=0) / 2)
+
+
+def per_record(outputs, targets):
+    return nn.functional.cross_entropy(outputs, targets, reduction="none")
+
+
+def over_the_batch(outputs, targets):
+    weights = torch.tensor([1.0, 1, 1, 50])[targets]
+    return per_record(outputs, targets) * weights / weights.sum()
+
+
+def numbers(count):
+    return torch.randn(count, 4)
+
+
+def tokens(count):
+    return torch.randint(3, (count, 9))
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+
+
+def padded():
+    return nn.Sequential(nn.Embedding(3, 2, padding_idx=0), nn.Flatten(), nn.Linear(18, 4))
+
+
+OWN_MODULES = {
+    "plain": (mlp, per_record, numbers),
+    "tied weights": (Tied, per_record, numbers),
+    "mixes its batch": (lambda: Centred(4, 4), per_record, numbers),
+    "loss over the batch": (mlp, over_the_batch, numbers),
+    "in place": (lambda: nn.Sequential(nn.Linear(4, 4), nn.ReLU(True), mlp()), per_record, numbers),
+    "repeated tokens": (lambda: nn.EmbeddingBag(3, 4, mode="sum"), per_record, tokens),
+    "padding": (padded, per_record, tokens),
+}
+
+
+def own_source(name, inputs=None):
+    """Return 12 patients with one record each, and one with 100."""
+    torch.manual_seed(0)
+    make, loss, draw = OWN_MODULES[name]
+    inputs = draw(112) if inputs is None else inputs
+    examples = list(zip(inputs, torch.randint(4, (112,)), strict=True))
+    grouping = Grouping.of(pl.Series([*"abcdef", *"g" * 100, *"hijklm"]))[0]
+    model = make()
+    plain = make()
+    plain.load_state_dict(model.state_dict())
+    backward = vet(model, loss, examples, np.arange(6))
+    return RecordGradients(backward, examples, grouping), backward, plain, examples, grouping
+
+
+@pytest.mark.parametrize("name", OWN_MODULES)
+def test_any_module_gets_the_gradients_of_one_record_at_a_time(name):
+    source, backward, plain, examples, grouping = own_source(name)
+    loss, expected = OWN_MODULES[name][1], 0
+    for patient in range(13):
+        own = [examples[record] for record in grouping.records_of(np.array([patient]))]
+        mean = sum(loss(plain(x[None]), y[None]).sum() for x, y in own) / len(own)
+        gradient = torch.cat([g.flatten() for g in torch.autograd.grad(mean, trainable(plain))])
+        expected += gradient * min(1, 0.1 * (1 - MARGIN) / gradient.norm())
+    np.testing.assert_allclose(source(np.arange(13), bound=0.1), expected, atol=1e-6)
+    if name == "plain":
+        assert backward.limit > 1
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf"), 1e30])
+def test_a_record_that_is_not_finite_harms_no_other(poison):
+    inputs = numbers(112)
+    inputs[50] = poison
+    source = own_source("plain", inputs)[0]
+    without, with_them = (
+        source(np.delete(np.arange(13), 6), bound=1),
+        source(np.arange(13), bound=1),
+    )
+    assert without.any()
+    assert np.linalg.norm(with_them - without) <= 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (nn.BatchNorm1d(1), "Layer '1' .BatchNorm1d. mixes"),
+        (nn.InstanceNorm1d(1, track_running_stats=True), "'1.running_mean' changes"),
+    ],
+)
+def test_a_layer_that_remembers_records_is_refused_by_name(layer, message):
+    model = nn.Sequential(nn.Unflatten(1, (1, 4)), layer, nn.Flatten(), nn.Linear(4, 4))
+    with pytest.raises(EpsiloError, match=message):
+        vet(model, per_record, [(torch.randn(4), 0)] * 3, np.arange(3))
+
+
+def test_a_loss_that_is_averaged_is_refused():
+    with pytest.raises(EpsiloError, match="one loss for each record"):
+        vet(mlp(), nn.CrossEntropyLoss(), [(torch.randn(4), 0)] * 3, np.arange(3))
