@@ -31,7 +31,9 @@ class Pace:
 
 
 LINEAR_PACE = Pace(longest_step=105.0, tolerated_noise=1.7)
-DEEP_PACE = Pace(longest_step=1.5, tolerated_noise=0.1)
+CONVOLUTIONAL_PACE = Pace(longest_step=5.0, tolerated_noise=0.6)
+GENERAL_PACE = Pace(longest_step=3.0, tolerated_noise=0.3)
+"""For a module that we know nothing about."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def design_coder(study: Study, counts: Mapping[str, Noised], *, seed: int) -> De
 
 
 def design_from(blueprint: Blueprint, coder: Coder) -> Design:
-    pace = LINEAR_PACE if isinstance(coder, LinearCoder) else DEEP_PACE
+    pace = LINEAR_PACE if isinstance(coder, LinearCoder) else CONVOLUTIONAL_PACE
     return Design(blueprint.model_dump_json(), read_weights(coder), pace)
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset, Subset
 from ..client.holdings import Holdings
 from ..evaluation.metrics import compare
 from ..models.blueprint import Noised
-from ..models.design import DEEP_PACE, Design, seeded
+from ..models.design import GENERAL_PACE, Design, seeded
 from ..models.weights import choose_device, load_weights, read_weights
 from ..privacy.calibration import PATIENTS, calibrate
 from ..privacy.clipping import ClippedSum
@@ -151,7 +151,7 @@ class _ModuleExperiment:
 
     def design(self, counts: Mapping[str, Noised], *, seed: int) -> Design:
         with seeded(seed):
-            return Design("", read_weights(self._task.make_model()), DEEP_PACE)
+            return Design("", read_weights(self._task.make_model()), GENERAL_PACE)
 
     @cached_property
     def _test_batches(self) -> list[Indices]:
