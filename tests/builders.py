@@ -8,7 +8,11 @@ import torch
 
 from epsilo.client.holdings import Reports
 from epsilo.models.blueprint import Noised, draw_blueprint
-from epsilo.models.weights import count_weights, load_weights
+from epsilo.models.card import Provenance
+from epsilo.models.saved import assemble_model
+from epsilo.models.weights import count_weights, load_weights, read_weights
+from epsilo.privacy.accounting import state_guarantee
+from epsilo.privacy.calibration import plan_study
 from epsilo.privacy.plan import Plan, Release
 from epsilo.records.reading import group_records
 from epsilo.simulation.synthetic import describe_codes, generate_reports
@@ -94,3 +98,13 @@ def make_plan(noise="shared", colluders=1, local_steps=1, delta=1e-6, **release)
 def baseline_plan(noise="shared"):
     """Epsilon 1 at delta 1e-6."""
     return make_plan(noise, sampling_rate=0.05, noise_multiplier=4.374, steps=400)
+
+
+def make_model(kind="linear", **tables):
+    """Return a model with random weights, shaped for 60 generated patients."""
+    holdings = hold(make_study(model=MODELS[kind], **tables), make_reports(60))
+    blueprint = exact_blueprint(holdings)
+    source = gradients_at(holdings, blueprint, lambda rng, size: rng.normal(size=size))
+    guarantee = state_guarantee(plan_study(holdings.study))
+    provenance = Provenance(kind="federated", guarantee=guarantee, registries=("a", "b"))
+    return assemble_model(holdings.study, blueprint, read_weights(source.model), provenance)

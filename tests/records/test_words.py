@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epsilo.records.words import _HALF_PROMINENCE, BUCKETS, bag_words, hash_words
+from epsilo.records.words import BUCKETS, bag_words, hash_words
 
 FRAGMENTS = ["Diagnosis", "diagnostic", "prostate", "PROSTATIC", "é", "e\u0301", "\ufb01", "乳腺"]
 TEXTS = st.lists(st.sampled_from([*FRAGMENTS, "8500", *"   \n_/-"]), max_size=25).map("".join)
@@ -28,9 +28,7 @@ def plain_prominence(words):
     for place, word in enumerate(words):
         if word == bucket("diagnosis"):
             anchor = place
-        prominence[word] = max(
-            prominence.get(word, 0), 1 / (1 + (place - anchor) / _HALF_PROMINENCE)
-        )
+        prominence[word] = max(prominence.get(word, 0), 1 / (1 + (place - anchor) / 35))
     return prominence
 
 

@@ -1,0 +1,101 @@
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import pytest
+from typer.main import get_command
+
+from epsilo.cli.main import app
+
+
+def list_commands(command, path=()):
+    yield path, command
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from list_commands(inner, (*path, name))
+
+
+COMMANDS = dict(list_commands(get_command(app)))
+
+
+@pytest.fixture
+def reports(epsilo):
+    epsilo("synth --patients 150 --out reports.csv --study study.toml")
+    with Path("study.toml").open("a") as study:
+        study.write("\n[training]\nrounds = 3\n")
+
+
+@pytest.mark.parametrize("path", COMMANDS, ids=" ".join)
+def test_help_has_an_example_with_only_real_options(epsilo, path):
+    assert "Example: epsilo" in epsilo(" ".join([*path, "--help"]))
+    if not hasattr(command := COMMANDS[path], "commands"):
+        words = shlex.split(command.epilog)[2:]
+        assert tuple(words[: len(path)]) == path
+        command.make_context("epsilo", words[len(path) :])
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["--help", "account --sampling-rate 1 --noise-multiplier 4 --steps 1", "synth --out a.csv"],
+)
+def test_light_commands_do_not_load_torch(tmp_path, command):
+    run = [sys.executable, "-X", "importtime", "-m", "epsilo.cli", *command.split()]
+    imports = subprocess.run(run, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert " typer\n" in imports
+    assert " torch\n" not in imports
+
+
+def test_account_prints_epsilon(epsilo):
+    command = "account --sampling-rate 0.05 --noise-multiplier 4.374 --steps 400 --delta 1e-6"
+    assert json.loads(epsilo(f"{command} --json"))["epsilon"] == pytest.approx(1, abs=0.002)
+
+
+@pytest.mark.usefixtures("reports")
+def test_check_simulate_adapt_and_predict(epsilo):
+    checked = json.loads(epsilo("check study.toml reports.csv --json"))
+    assert (checked["patients"], checked["rejected"]) == (150, [])
+    assert 0 < sum(checked["labels"]["site"].values()) <= checked["records"]
+
+    epsilo("simulate study.toml --train reports.csv --epsilon '3, inf' --no-baselines")
+    columns = "epsilon,noise,repeat,task,epsilon_spent,seconds,accuracy,macro_f1,micro_f1\n"
+    assert Path("sweep/results.csv").read_text().startswith(columns)
+    assert not Path("sweep/baselines.csv").exists()
+
+    epsilo("adapt sweep/models/epsilon-3-shared-1 reports.csv --out ours")
+    assert "must stay at the registry" in Path("ours/card.md").read_text(encoding="utf-8")
+    epsilo("predict ours reports.csv --out coded.csv")
+    assert len(pl.read_csv("coded.csv")) == checked["records"]
+    assert "coded.csv" in epsilo("predict ours reports.csv --out coded.csv", status=2)
+
+
+@pytest.mark.usefixtures("reports")
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("check absent.toml reports.csv", "absent.toml"),
+        ("check study.toml absent.csv", "absent.csv"),
+        ("check study.toml study-codes.csv", "patient_id"),
+        ("account --sampling-rate 2 --noise-multiplier 1 --steps 1", "sampling_rate"),
+        ("simulate study.toml --train reports.csv --epsilon one", "--epsilon"),
+        ("simulate study.toml --train reports.csv --epsilon 0", "epsilon"),
+        ("simulate study.toml --train reports.csv --epsilon nan", "epsilon"),
+        ("simulate study.toml --train reports.csv --noise loud", "shared"),
+        ("simulate study.toml --train reports.csv --registry-column regstry", "registry"),
+        ("simulate study.toml --train reports.csv --registries 0", "registries"),
+        ("simulate study.toml --train reports.csv --device tpu", "cpu"),
+        ("simulate study.toml --train reports.csv --out reports.csv", "reports.csv"),
+        ("predict . reports.csv --out coded.csv", "model.json"),
+        ("registry budget --home nowhere", "epsilo registry join"),
+        ("registry join study.toml --home utah --max-epsilon 3", "study.toml"),
+        ("coordinator status --home nowhere", "epsilo coordinator init"),
+        ("coordinator init --home hub --address nowhere", "address"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_nothing(epsilo, command, named):
+    before = set(Path().iterdir())
+    message = epsilo(command, status=2)
+    assert named in message
+    assert len(message.splitlines()) == 1
+    assert set(Path().iterdir()) == before

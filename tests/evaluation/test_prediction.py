@@ -1,0 +1,40 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from epsilo.evaluation.prediction import predict, predict_file
+from epsilo.study.errors import EpsiloError
+
+from builders import MODELS, make_model, make_reports
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_reports_codes_do_not_depend_on_its_batch(kind):
+    model, texts = make_model(kind), ["left lung", *make_reports(5)["text"], "breast"]
+    together, alone = predict(model, texts), pl.concat(predict(model, [text]) for text in texts)
+    assert together["site"].equals(alone["site"])
+    np.testing.assert_allclose(together["site_confidence"], alone["site_confidence"], atol=2e-4)
+
+
+def test_every_record_gets_a_row_in_order_with_its_identifiers(tmp_path):
+    (source := tmp_path / "new.csv").write_text(
+        "Text,Record,Patient ID,name\nductal carcinoma,2,007,Doe\n,1,=1+1,Roe\nlung,1,007,Doe\n"
+    )
+    assert predict_file(make_model(), source, tmp_path / "coded.csv") == 3
+    coded = pl.read_csv(tmp_path / "coded.csv", infer_schema=False)
+    assert coded.columns[:5] == ["patient_id", "record", "site", "site_confidence", "site_status"]
+    assert coded["patient_id"].to_list() == ["007", "'=1+1", "007"]
+    assert coded["subsite"].str.contains(r"^C\d\d\.\d$").to_list() == [True, None, True]
+
+
+def test_a_file_with_no_records_gets_a_header(tmp_path):
+    (source := tmp_path / "new.csv").write_text("text\n")
+    assert predict_file(make_model(), source, tmp_path / "coded.csv") == 0
+    assert (tmp_path / "coded.csv").read_text().startswith("site,")
+
+
+def test_the_reports_are_never_written_over(tmp_path):
+    (source := tmp_path / "new.csv").write_text("text\nlung\n")
+    with pytest.raises(EpsiloError, match="file of reports"):
+        predict_file(make_model(), source, source)
+    assert source.read_text() == "text\nlung\n"

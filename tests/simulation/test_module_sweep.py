@@ -1,0 +1,65 @@
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from epsilo.simulation import simulate
+from epsilo.study.errors import EpsiloError
+
+INPUTS = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
+LINE = TensorDataset(INPUTS, INPUTS @ torch.tensor([[1.0], [-2.0], [0.5]]))
+
+
+def make_line():
+    return nn.Linear(3, 1)
+
+
+def squared_error(outputs, targets):
+    return (outputs - targets).square().sum(dim=1)
+
+
+def test_the_digits_example_learns_and_plots(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = Path(__file__).parents[2] / "examples" / "digits.py"
+    accuracy = runpy.run_path(str(example))["results"].summary()["accuracy"]
+    assert 0.8 < accuracy[0] < accuracy[-1]
+    assert (tmp_path / "digits.png").stat().st_size > 10_000
+
+
+def test_a_regression_is_scored_by_its_loss_and_its_weights_are_saved(tmp_path):
+    options = {"epsilons": [math.inf], "registries": 2, "learning_rate": 0.1, "rounds": 80}
+    results = simulate(make_line, squared_error, LINE, LINE, out=tmp_path, **options)
+    assert results.metrics == ["loss"]
+    assert results.runs["loss"][0] < 0.01
+    saved = tmp_path / "models" / "epsilon-inf-shared-1" / "model.safetensors"
+    safetensors.torch.load_model(model := make_line(), saved)
+    assert model.weight[0].tolist() == pytest.approx([1, -2, 0.5], abs=0.1)
+    assert (tmp_path / "report.html").exists()
+
+
+def test_a_patients_records_stay_at_one_registry():
+    options = {"epsilons": [1], "baselines": False, "rounds": 1, "registries": 4}
+    results = simulate(make_line, squared_error, LINE, LINE, patients=[*range(20)] * 10, **options)
+    assert list(results.patients.values()) == [5] * 4
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"make_model": make_line()}, "function that makes the model"),
+        ({"patients": [1, 2]}, "each of the 200"),
+        ({"train": TensorDataset(INPUTS)}, r"\(input, target\)"),
+        ({"test": []}, "empty"),
+        ({"epsilons": [-1]}, "epsilon"),
+        ({"round": 3}, "Did you mean 'rounds'"),
+    ],
+)
+def test_a_mistake_is_named(change, message):
+    given = {"make_model": make_line, "loss": squared_error, "train": LINE, "test": LINE}
+    with pytest.raises(EpsiloError, match=message):
+        simulate(**given | change)
