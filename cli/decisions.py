@@ -84,6 +84,7 @@ def _say_review(review: "Review") -> None:
         "Model": study.model.kind,
         "Starts from": study.model.start,
         "Releases": ", ".join(f"{r.statistic} x {r.steps:,}" for r in plan.releases),
+        "Held back": f"{plan.held_back:.0%} of patients",
         "Noise": f"{plan.noise}. {WHO_ADDS_NOISE[plan.noise]}",
         "Colluders": plan.colluders if plan.noise == "shared" else None,
         "Quorum": f"{proposal.quorum} of {len(proposal.roster)}",

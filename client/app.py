@@ -12,9 +12,12 @@ from ..protocol.flower import ClientApp, Context, Error, Message, RecordDict
 from ..protocol.identity import Identity, digest
 from ..protocol.messages import (
     Answer,
+    Challenge,
     Ending,
     Head,
     Inquiry,
+    Introduction,
+    M,
     Reply,
     Request,
     Round,
@@ -70,18 +73,26 @@ def build_app(
 
         return handler
 
-    app.query("introduce")(handle(lambda registry, _: pack(registry.identity.member)))
+    app.query("introduce")(handle(_introduce))
     app.query("inquire")(handle(lambda registry, content: _answer(registry, content, Inquiry)))
     app.train("release")(handle(lambda registry, content: _answer(registry, content, Round)))
     app.query("end")(handle(lambda registry, content: _answer(registry, content, Ending)))
     return app
 
 
-def _answer(registry: Registry, content: RecordDict, kind: type[Request]) -> RecordDict:
+def _read(content: RecordDict, kind: type[M]) -> tuple[M, NDArray | None]:
     try:
-        request, weights = unpack(content, kind)
+        return unpack(content, kind)
     except ValueError:
         raise Refused(Refusal.MALFORMED) from None
+
+
+def _introduce(registry: Registry, content: RecordDict) -> RecordDict:
+    return pack(Introduction.of(registry.identity, _read(content, Challenge)[0]))
+
+
+def _answer(registry: Registry, content: RecordDict, kind: type[Request]) -> RecordDict:
+    request, weights = _read(content, kind)
     verdict, share = "yes", None
     try:
         if request.witness is not None:

@@ -69,14 +69,11 @@ class Reports:
         coder = build_coder(self.study, Blueprint.model_validate_json(blueprint)).to(self.device)
         if isinstance(coder, LinearCoder):
             return LinearGradients(coder, self.corpus, self.patients)
-        # All of a patient's records get the length of their longest.
-        longest = np.zeros(len(self.grouping), dtype=np.int64)
-        np.maximum.at(longest, self.grouping.owners, coder.measure(self.corpus))
         stream = Stream(keys())
         examples = _TokenExamples(
             coder,
             self.corpus,
-            lengths=longest[self.grouping.owners],
+            lengths=coder.measure(self.corpus),
             labels=torch.from_numpy(self.patients.labels),
             coins=lambda: stream.coins(coder.features, probability=1 - coder.settings.dropout),
         )

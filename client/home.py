@@ -13,9 +13,12 @@ from ..study.validation import validate
 
 _SCHEMA = """
 CREATE TABLE pins (fingerprint TEXT PRIMARY KEY);
-CREATE TABLE patients (stem TEXT PRIMARY KEY, spelling TEXT NOT NULL, cohort TEXT NOT NULL);
+CREATE TABLE patients (
+    stem TEXT PRIMARY KEY, spelling TEXT NOT NULL, cohort TEXT NOT NULL
+) WITHOUT ROWID;
 CREATE TABLE imports (
-    number INTEGER PRIMARY KEY, dataset TEXT NOT NULL, cohort TEXT NOT NULL, columns TEXT NOT NULL
+    number INTEGER PRIMARY KEY, dataset TEXT NOT NULL, cohort TEXT NOT NULL,
+    patient TEXT NOT NULL, columns TEXT NOT NULL
 );
 CREATE TABLE studies (
     digest TEXT PRIMARY KEY, name TEXT NOT NULL, proposal TEXT NOT NULL, state TEXT NOT NULL,
@@ -84,6 +87,11 @@ class RegistryHome(Home):
                 self.database.run(change, fingerprint)
                 event = "unpinned" if remove else "pinned"
                 self.log.append(event, fingerprint=fingerprint, by=operator(by))
+            if remove:  # those approvals may have rested on the pin
+                self.database.run(
+                    "UPDATE studies SET state = 'pending', snapshot = NULL "
+                    "WHERE state = 'approved' AND digest NOT IN (SELECT study FROM begun)"
+                )
 
     def cohorts(self, snapshot: int | None = None) -> list[str]:
         """Return the cohorts that imports have named, whether or not any patient is in them."""

@@ -20,7 +20,7 @@ from .holdings import Reports
 from .home import RegistryHome
 from .rehearsal import rehearse
 from .rounds import Engagement
-from .store import read_snapshot, study_cohorts
+from .store import read_snapshot, recover_imports, study_cohorts
 from .studies import Case
 
 _logger = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class DurableRegistry:
             )
             home.ledger.reserve(f"lost before {head.entry}", [EVERY_COHORT], lost)
             home.log.append("restored", head.sequence, witness=head.entry, **vars(lost))
+            recover_imports(home)
             for case in studies.list_cases(home):
                 studies.close(home, case, "withdrawn", Refusal.RESTORED, by=_POLICY)
         _logger.warning("This ledger is an old copy. What it forgot is charged to every cohort.")
@@ -105,23 +106,32 @@ class DurableRegistry:
         try:
             if (stored := home.ledger.find_share(use)) is not None:
                 return self._resend(case, round, stored)
-            return self._engage(case).release(round, weights, partial(self._charge, use))
+            self._begin(round)
+            return self._engage(case).release(round, weights, partial(self._use_up, use))
         except Refused as refused:
             home.log.append("round refused", **round.describe(), reason=refused.refusal)
             raise
 
-    def _charge(self, use: Use, share: Share) -> Share:
-        """Store the share, then commit all that it costs. A crash before that has sent nothing."""
+    def _begin(self, round: Round) -> None:
+        """Charge the whole plan before any record is read, since even a fault might tell of one."""
+        home, ledger = self._home, self._home.ledger
+        with home.database.transaction():
+            case = self._approved_case(round.proposal)
+            if not ledger.has_begun(case.digest):
+                charge = studies.screen(home, case)
+                cohorts = study_cohorts(home, case.study, case.snapshot)
+                ledger.reserve(case.digest, cohorts, charge)
+                home.log.append("charged", proposal=case.digest, cohorts=[*cohorts], **vars(charge))
+                _logger.info(f"{case.proposal.name} has begun.")
+            if round.statistic == "gradients":
+                ledger.pin_blueprint(case.digest, digest(round.blueprint.encode()))
+
+    def _use_up(self, use: Use, share: Share) -> Share:
+        """Store the share, then commit its round. A crash before that has sent nothing."""
         home, stored = self._home, digest(share.data)
         write_private(self._outbox / stored, share.data)
         with home.database.transaction():
-            case = self._approved_case(use.study)  # the operator may have withdrawn meanwhile
-            if not home.ledger.has_begun(use.study):
-                charge = studies.screen(home, case)
-                cohorts = study_cohorts(home, case.study, case.snapshot)
-                home.ledger.reserve(use.study, cohorts, charge)
-                home.log.append("charged", proposal=use.study, cohorts=[*cohorts], **vars(charge))
-                _logger.info(f"{case.proposal.name} has begun.")
+            self._approved_case(use.study)  # the operator may have withdrawn meanwhile
             home.ledger.use_up(use, stored)
             about = {"proposal": use.study, "statistic": use.statistic, "round": use.number}
             home.log.append("released", **about, request=use.request, share=stored)

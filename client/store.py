@@ -12,7 +12,7 @@ from pathlib import Path
 
 import polars as pl
 
-from ..records.identifiers import names_nobody, normalise, read_identifiers, stem
+from ..records.identifiers import names_nobody, normalise, read_identifiers, stems
 from ..records.reading import Reading, Rejection, group_records, reject_anonymous
 from ..records.writing import replacing
 from ..study.errors import EpsiloError
@@ -65,16 +65,41 @@ def add_records(
     if _RECORD in columns:
         records = records.with_columns(normalise(records[_RECORD]))
         _refuse_rivals(records, table.path)
+    about = {"dataset": to.dataset, "cohort": to.cohort, "patient": column_key(to.patient)}
     with home.database.transaction():
+        recover_imports(home)
+        _refuse_another_unit(home, table.path, about["patient"], columns)
         cohorts, new = _assign_cohorts(home, records[_PATIENT].unique(), to.cohort, table.path)
-        number = home.database.run(
-            "INSERT INTO imports VALUES (NULL, ?, ?, ?) RETURNING number",
-            *(to.dataset, to.cohort, json.dumps(columns)),
-        )[0][0]
+        number = _register(home, latest_snapshot(home) + 1, about, columns)
         stored = records.join(cohorts, on=_PATIENT, maintain_order="left")
-        _write(stored, home.subfolder("records") / f"{number}.parquet")
+        _write(stored, home.subfolder("records") / f"{number}.parquet", about)
     rejected = reject_anonymous(table, to.patient, anonymous)
     return Added(len(records), len(cohorts), new, to.cohort, rejected)
+
+
+def _register(home: RegistryHome, number: int, about: dict[str, str], columns: list[str]) -> int:
+    values = number, about["dataset"], about["cohort"], about["patient"], json.dumps(columns)
+    home.database.run("INSERT INTO imports VALUES (?, ?, ?, ?, ?)", *values)
+    return number
+
+
+def recover_imports(home: RegistryHome) -> None:
+    """Take back the imports that a restored ledger does not know. Call it in a transaction."""
+    while (path := home.subfolder("records") / f"{latest_snapshot(home) + 1}.parquet").exists():
+        records = _read(path)
+        for (cohort,), own in records.select(_PATIENT, _COHORT).unique().group_by(_COHORT):
+            _assign_cohorts(home, own[_PATIENT], cohort, path)
+        columns = records.drop(_PATIENT, _COHORT, _ROW).columns
+        _register(home, int(path.stem), _read_about(path), columns)
+
+
+def _refuse_another_unit(home: RegistryHome, path: Path, patient: str, columns: list[str]) -> None:
+    used = {row[0] for row in home.database.run("SELECT DISTINCT patient FROM imports")}
+    if patient not in used and (earlier := used.intersection(columns)):
+        raise EpsiloError(
+            f"{path}: Earlier files named their patients by {min(earlier)!r}, which this file has "
+            f"too. By {patient!r} they would count as new people. Give --patient {min(earlier)}."
+        )
 
 
 def _refuse_rivals(records: pl.DataFrame, path: Path) -> None:
@@ -100,32 +125,36 @@ def _assign_cohorts(
         key = home.identity.cohort_key
         return [hashlib.blake2b(t.encode(), key=key, digest_size=16).hexdigest() for t in texts]
 
-    stems, spellings = conceal(stem(patients)), conceal(patients)
+    first, second = map(conceal, stems(patients))
     query = "SELECT * FROM patients WHERE stem IN (SELECT value FROM json_each(?))"
-    known = {row["stem"]: row for row in home.database.run(query, json.dumps(stems))}
-    cohorts, new = [], []
-    for patient, concealed, spelling in zip(patients, stems, spellings, strict=True):
-        if (row := known.get(concealed)) is None:
-            new.append((concealed, spelling, cohort))
-        elif row["spelling"] != spelling:
+    known = {row["stem"]: row for row in home.database.run(query, json.dumps([*{*first, *second}]))}
+    cohorts, new = [], {}
+    for patient, spelling, *readings in zip(
+        patients, conceal(patients), first, second, strict=True
+    ):
+        rows = [known[reading] for reading in readings if reading in known]
+        if not rows:
+            new |= dict.fromkeys(readings, spelling)
+        elif all(row["spelling"] != spelling for row in rows):
             raise EpsiloError(
                 f"{path}: Patient {patient!r} differs from an earlier one only by leading zeros or "
                 "'.0'. Export the identifiers as text, spelled as they were before."
             )
-        cohorts.append(row["cohort"] if row else cohort)
-    home.database.run_many("INSERT INTO patients VALUES (?, ?, ?)", sorted(new))
-    return pl.DataFrame([patients, pl.Series(_COHORT, cohorts, pl.String)]), len(new)
+        cohorts.append(rows[0]["cohort"] if rows else cohort)
+    entries = [(reading, spelling, cohort) for reading, spelling in sorted(new.items())]
+    home.database.run_many("INSERT INTO patients VALUES (?, ?, ?)", entries)
+    return pl.DataFrame([patients, pl.Series(_COHORT, cohorts, pl.String)]), len({*new.values()})
 
 
 def remove_patient(home: RegistryHome, identifier: str) -> int:
     """Delete a patient's records from every import, and return how many. Their cohort stays."""
-    wanted, removed = stem(normalise(pl.Series([identifier])))[0], 0
+    wanted, removed = stems(normalise(pl.Series([identifier])))[0][0], 0
     with home.database.transaction():
         for path in sorted(home.subfolder("records").iterdir()):
             if path.name.startswith("."):  # left by an import that was killed
                 path.unlink()
-            elif (theirs := stem(_read(path, [_PATIENT])[_PATIENT]) == wanted).any():
-                _write(_read(path).filter(~theirs), path)
+            elif (theirs := stems(_read(path, [_PATIENT])[_PATIENT])[0] == wanted).any():
+                _write(_read(path).filter(~theirs), path, _read_about(path))
                 removed += int(theirs.sum())
         home["removals"] = str(int(home["removals"]) + 1)  # a running service drops what it holds
     if not removed:
@@ -186,8 +215,13 @@ def _read(path: Path, columns: list[str] | None = None) -> pl.DataFrame:
         return pl.read_parquet(file, columns=columns)
 
 
-def _write(records: pl.DataFrame, path: Path) -> None:
+def _read_about(path: Path) -> dict[str, str]:
+    with path.open("rb") as file:
+        return json.loads(pl.read_parquet_metadata(file)["epsilo"])
+
+
+def _write(records: pl.DataFrame, path: Path, about: dict[str, str]) -> None:
     with replacing(path) as draft:
         draft.touch(0o600)
         with draft.open("wb") as file:
-            records.write_parquet(file)
+            records.write_parquet(file, metadata={"epsilo": json.dumps(about)})

@@ -1,16 +1,14 @@
 """Texts in the forms that the coders read. Each form is made once, when it is first needed."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
 
-import numpy as np
 import polars as pl
-from tokenizers import Tokenizer
 
-from ..records.words import Bags, Tokens, bag_words, hash_words, split_texts
+from ..records.words import Bags, Tokens, bag_words, hash_words
 from ..study.schema import Study
 from .glossary import Matches, read_glossaries
+from .subwords import cut_subwords
 
 
 @dataclass(frozen=True)
@@ -34,17 +32,4 @@ class Corpus:
     @cached_property
     def subwords(self) -> Tokens:
         """As the study's public tokenizer cuts them."""
-        tokenizer = load_tokenizer(self.study.attachments.tokenizer)
-        ids = [
-            np.asarray(encoding.ids, dtype=np.int32)
-            for piece in split_texts(self.texts)
-            for encoding in tokenizer.encode_batch(
-                piece.to_list(), add_special_tokens=False, padding=None, truncation=None
-            )
-        ]
-        return Tokens.join(ids, [np.array([len(text) for text in ids], dtype=np.int64)])
-
-
-@lru_cache(maxsize=2)
-def load_tokenizer(definition: str) -> Any:
-    return Tokenizer.from_str(definition).compile()
+        return cut_subwords(self.study.attachments.tokenizer or "", self.texts)

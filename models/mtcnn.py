@@ -12,8 +12,9 @@ from ..records.patients import Indices
 from ..records.words import BUCKETS, Tokens
 from ..study.schema import MTCNN, Study
 from .blueprint import Blueprint
-from .corpus import Corpus, load_tokenizer
+from .corpus import Corpus
 from .scores import Scores
+from .subwords import load_tokenizer
 
 PADDING = -1
 _LENGTH_STEP = 64

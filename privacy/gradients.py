@@ -1,8 +1,9 @@
 """The clipped sum of any module's gradients, from one explicit gradient for each record.
 
-A record is always computed in a batch of the same shape, whoever else is sampled. Otherwise one
-patient's presence could change how another's arithmetic rounds, and at a near-tied maximum that
-changes their whole gradient.
+At a registry each record is computed alone. How a matrix product rounds depends on a row's place in
+its batch, and so on who else was sampled. Weights that cancel, or a near-tied maximum, can turn
+that rounding into another gradient altogether. Only a simulation, which chooses its own weights,
+may batch records here.
 """
 
 import warnings
@@ -47,7 +48,7 @@ class Backward:
     limit: int
 
 
-def with_opacus(model: nn.Module, loss: Loss) -> Backward:
+def with_opacus(model: nn.Module, loss: Loss, *, batched: bool = False) -> Backward:
     """Use Opacus's hooks, which stay on `model`. Check a stranger's module with `vet` first."""
     from opacus import GradSampleModule  # it takes seconds to load, and not every model needs it
 
@@ -61,7 +62,7 @@ def with_opacus(model: nn.Module, loss: Loss) -> Backward:
         return [sample.reshape(len(sample), -1) for sample in samples]
 
     fits = _GRADIENT_BYTES // (4 * count_weights(model))
-    return Backward(model, rows, limit=min(max(fits, 1), _LARGEST_BATCH))
+    return Backward(model, rows, limit=min(max(fits, 1), _LARGEST_BATCH) if batched else 1)
 
 
 def with_autograd(model: nn.Module, loss: Loss) -> Backward:
@@ -123,9 +124,7 @@ class RecordGradients:
         carried: list[Tensor] | None = None  # of a patient whose records go on in this batch
         for start in range(0, len(records), size):
             batch = records[start : start + size]
-            filled = np.resize(batch, size)
-            sums = self._backward.rows(*collate(self._examples, filled, self.model))
-            sums = [rows[: len(batch)] for rows in sums]
+            sums = self._backward.rows(*collate(self._examples, batch, self.model))
             owners = self._grouping.owners[batch]
             opens = np.diff(owners, prepend=-1) != 0
             if carried is not None or not opens.all():

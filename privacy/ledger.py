@@ -13,6 +13,7 @@ CREATE TABLE charges (
     study TEXT NOT NULL, cohort TEXT NOT NULL, mu_squared REAL NOT NULL, slack REAL NOT NULL,
     PRIMARY KEY (study, cohort)
 );
+CREATE TABLE begun (study TEXT PRIMARY KEY, blueprint TEXT);
 CREATE TABLE rounds (
     study TEXT NOT NULL, statistic TEXT NOT NULL, number INTEGER NOT NULL,
     request TEXT NOT NULL, share TEXT,
@@ -51,13 +52,24 @@ class Ledger:
         return Charge(*self.database.run(query)[0])
 
     def has_begun(self, study: str) -> bool:
-        return self.database.first("SELECT 1 FROM rounds WHERE study = ?", study) is not None
+        return self.database.first("SELECT 1 FROM begun WHERE study = ?", study) is not None
 
     def reserve(self, study: str, cohorts: Iterable[str], charge: Charge) -> None:
+        self.database.run("INSERT INTO begun VALUES (?, NULL)", study)
         self.database.run_many(
             "INSERT INTO charges VALUES (?, ?, ?, ?)",
             [(study, cohort, charge.mu_squared, charge.slack) for cohort in cohorts],
         )
+
+    def pin_blueprint(self, study: str, blueprint: str) -> None:
+        """Allow one shape of model. Trying many would show which fit in memory with the records."""
+        pin = "UPDATE begun SET blueprint = ?2 WHERE study = ?1 AND blueprint ISNULL"
+        self.database.run(pin, study, blueprint)
+        if (
+            self.database.run("SELECT blueprint FROM begun WHERE study = ?", study)[0][0]
+            != blueprint
+        ):
+            raise Refused(Refusal.MALFORMED)
 
     def find_share(self, use: Use) -> str | None:
         """Return the digest of the share that this very request got, or None if it is new.

@@ -19,12 +19,13 @@ _TOLERANCE = 1e-3
 
 
 def vet(model: nn.Module, loss: Loss, examples: Examples, records: Indices) -> Backward:
-    """Return the fastest way that is right on a few `records`, or refuse the module."""
+    """Return a simulation's fastest way that is right on a few `records`, or refuse the module."""
     if count_weights(model) == 0:
         raise EpsiloError("The model has no trainable parameter.")
     _refuse_shared_state(copy.deepcopy(model).train(), loss, examples, records[:1])
     agrees = shape_of(examples, records) and _opacus_agrees(model, loss, examples, records)
-    return (with_opacus if agrees else with_autograd)(model.train(), loss)
+    model.train()
+    return with_opacus(model, loss, batched=True) if agrees else with_autograd(model, loss)
 
 
 def _refuse_shared_state(model: nn.Module, loss: Loss, examples: Examples, record: Indices) -> None:

@@ -130,12 +130,29 @@ class Ending(Request):
     outcome: Literal["finished", "failed", "cancelled"]
 
 
-INTRODUCE = "query.introduce"
-"""Asks a node for its `Member` card."""
+class Challenge(Frozen):
+    """Asks a node who it is. Cards are public, so it must sign something new."""
+
+    KIND: ClassVar[str] = "query.introduce"
+
+    nonce: Digest
 
 
-def pack(body: Frozen | None, array: Array | None = None) -> RecordDict:
-    return pack_raw(body.model_dump_json().encode() if body else b"", array)
+class Introduction(Frozen):
+    member: Member
+    proof: Signature
+
+    @classmethod
+    def of(cls, identity: Identity, challenge: Challenge) -> Self:
+        return cls(member=identity.member, proof=identity.sign("introduction", challenge.nonce))
+
+    def meets(self, challenge: Challenge) -> bool:
+        proven = self.member.signed("introduction", challenge.nonce, self.proof)
+        return proven and self.member.is_genuine
+
+
+def pack(body: Frozen, array: Array | None = None) -> RecordDict:
+    return pack_raw(body.model_dump_json().encode(), array)
 
 
 def pack_raw(body: bytes, array: Array | None) -> RecordDict:

@@ -15,6 +15,7 @@ def normalise(typed: pl.Series) -> pl.Series:
         .str.replace_all(r"\p{Cf}", "")
         .str.replace_all(r"\s+", " ")
         .str.strip_chars()
+        .str.strip_chars_start("' ")  # a spreadsheet's mark for text
         .str.to_lowercase()
     )
 
@@ -23,9 +24,13 @@ def names_nobody(identifiers: pl.Series) -> pl.Series:
     return identifiers.is_in(_NO_IDENTIFIER)
 
 
-def stem(identifiers: pl.Series) -> pl.Series:
-    """Return what a spreadsheet cannot change: a number without leading zeros, `.0` or commas."""
-    return _trim(_ungroup(identifiers))
+def stems(identifiers: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """Return what a spreadsheet cannot change: a number without leading zeros, `.0` or commas.
+
+    `1,000` may be 1000 or 1, so there are two readings. They are the same for most identifiers.
+    """
+    plain, ungrouped = _trim(identifiers), _trim(_ungroup(identifiers))
+    return ungrouped, plain
 
 
 def _trim(identifiers: pl.Series) -> pl.Series:
@@ -42,15 +47,19 @@ def read_identifiers(table: Table, column: str) -> pl.Series:
     """Return a column's identifiers, or refuse it if a spreadsheet seems to have changed some."""
     identifiers = normalise(table.columns[column])
     distinct = identifiers.unique().sort()
+    if column in table.rounded:
+        raise EpsiloError(
+            f"{table.path}, column {column!r}: These identifiers are too long for the floating-"
+            "point type that holds them, which has changed some. Export the column again as text."
+        )
     if len(rounded := distinct.filter(distinct.str.contains(r"^\d([.,]\d+)?e\+\d+$"))):
         raise EpsiloError(
             f"{table.path}, column {column!r}: {rounded[0]!r} is an identifier that a spreadsheet "
             "rounded. Export the column again as text."
         )
-    # `1,000` may be 1 or 1000, so it is compared both ways.
-    for stems in (stem(distinct), _trim(distinct)):
-        if len(clashing := stems.filter(stems.is_duplicated())):
-            first, second = distinct.filter(stems == clashing[0])[:2]
+    for reading in stems(distinct):
+        if len(clashing := reading.filter(reading.is_duplicated())):
+            first, second = distinct.filter(reading == clashing[0])[:2]
             raise EpsiloError(
                 f"{table.path}, column {column!r}: {first!r} and {second!r} may be one patient, "
                 "changed by a spreadsheet. Give each patient one spelling."

@@ -39,10 +39,20 @@ def replacing(path: Path) -> Iterator[Path]:
             if draft.is_dir() and path.is_dir():
                 path.rmdir()  # Windows renames onto no folder, and this fails if it holds anything
             draft.replace(path)
+            _sync_names(path.parent)
         finally:
             if draft.is_dir():
                 shutil.rmtree(draft)
             draft.unlink(missing_ok=True)
+
+
+def _sync_names(folder: Path) -> None:
+    if os.name == "posix":  # Windows cannot open a folder, and journals its names
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_table(pieces: Iterable[pl.DataFrame], path: Path) -> None:

@@ -10,8 +10,9 @@ from ..protocol.identity import digest
 from ..protocol.messages import Ending, Round, to_array
 from ..records.words import BUCKETS
 from .descent import Descent, advance, begin
-from .federation import Federation
+from .federation import Federation, too_few
 from .job import Cancelled, Job, StudyFailed
+from .studies import OPEN
 
 _CHANCES = 2  # each miss may cost a round, so a registry is taken back only after its first
 
@@ -23,25 +24,26 @@ def build_app(open_job: Callable[[Grid, Context], Job]) -> ServerApp:
     def main(grid: Grid, context: Context) -> None:
         job = open_job(grid, context)
         federation = Federation(grid, job)
-        outcome = "finished"
         try:
-            _conduct(federation, job)
+            if job.journal.state() in OPEN:
+                _conduct(federation, job)
         except Cancelled:
-            outcome = "cancelled"
+            pass
         except StudyFailed as failure:
             job.journal.fail(failure)
-            outcome = "failed"
-        federation.announce(Ending(proposal=job.proposal.digest, outcome=outcome))
+        outcome = {"proposal": job.proposal.digest, "outcome": job.journal.state()}
+        if federation.announce(Ending.model_validate(outcome)):
+            job.journal.note_announced()
 
     return app
 
 
 def _conduct(federation: Federation, job: Job) -> None:
-    if (descent := job.journal.restore()) is None:
-        federation.await_approval()
+    if job.journal.state() == "proposed":
+        federation.await_approval(propose=True)
     with job.journal.turn():
-        if descent is None:
-            federation.await_approval()  # the studies before this one may have used the budget
+        if (descent := job.journal.restore()) is None:
+            federation.await_approval(propose=False)  # an earlier study may have used the budget
             descent = _count(federation, job)
             job.journal.save(descent)
         federation.recall(_recallable(descent, set(descent.misses)))
@@ -49,7 +51,9 @@ def _conduct(federation: Federation, job: Job) -> None:
         while descent.round < plan.rounds(plan.by_statistic["gradients"]):
             descent = _train(federation, job, descent)
             job.journal.save(descent)
-        job.journal.finish(descent.blueprint, descent.weights)
+        if descent.lost == descent.round:
+            raise StudyFailed("Every round was lost, so the model is untrained.")
+        job.journal.finish(descent)
 
 
 def _count(federation: Federation, job: Job) -> Descent:
@@ -63,7 +67,7 @@ def _count(federation: Federation, job: Job) -> Descent:
             round = Round(proposal=proposal.digest, statistic=statistic, roster=roster)
             outcome = federation.release(round, None, size=sizes[statistic])
             if outcome.total is None:
-                raise StudyFailed(_explain(outcome.failed))
+                raise too_few(outcome.failed)
             counts[statistic] = outcome.total
     return begin(job.design(counts), counts["patients"], proposal.plan, job.training, roster)
 
@@ -89,11 +93,12 @@ def _train(federation: Federation, job: Job, descent: Descent) -> Descent:
     federation.returned = set()
     if len(present) < proposal.quorum:
         if proposal.plan.masked or outcome.total is None:
-            raise StudyFailed(_explain(outcome.failed))
+            raise too_few(outcome.failed)
         present |= set(descent.roster)  # the others' shares stand alone, so ask them all again
     descent = replace(
         descent if outcome.total is None else advance(descent, outcome.total),
         round=descent.round + 1,
+        lost=descent.lost + (outcome.total is None),
         roster=tuple(name for name in proposal.members if name in present),
         misses=dict(Counter(descent.misses) + Counter(outcome.failed.keys())),
     )
@@ -103,8 +108,3 @@ def _train(federation: Federation, job: Job, descent: Descent) -> Descent:
 
 def _recallable(descent: Descent, names: set[str]) -> set[str]:
     return {name for name in names - set(descent.roster) if descent.misses[name] < _CHANCES}
-
-
-def _explain(failed: dict[str, str]) -> str:
-    reasons = "; ".join(f"{name}: {reason}" for name, reason in failed.items())
-    return f"Too few registries are left. {reasons}."

@@ -1,5 +1,6 @@
 """Carries requests to registries by name over any Flower `Grid`, and checks what comes back."""
 
+import secrets
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from ..privacy.policy import Refusal
 from ..protocol.flower import Array, Grid, Message
 from ..protocol.identity import Member, digest
-from ..protocol.messages import INTRODUCE, Reply, Request, pack, unpack
+from ..protocol.messages import Challenge, Introduction, Reply, Request, pack, unpack
 from .job import Job
 
 _POLL = 0.05  # seconds
@@ -33,6 +34,7 @@ class _Errand:
     array: Array | None
     due: float
     message: str | None = None
+    node: int = 0
 
 
 class Reception:
@@ -41,21 +43,28 @@ class Reception:
     def __init__(self, grid: Grid) -> None:
         self.cards: dict[int, Member] = {}
         self._grid = grid
-        self._asked: dict[str, int] = {}
+        self._asked: dict[str, tuple[int, Challenge]] = {}
         self._due: dict[int, float] = {}
 
+    def node_of(self, member: Member) -> int | None:
+        """Return the node that last proved to be `member`."""
+        return next((node for node in reversed(self.cards) if self.cards[node] == member), None)
+
     def refresh(self) -> None:
-        for node in self._grid.get_node_ids():
-            known = node in self.cards or node in self._asked.values()
-            if not known and time.monotonic() >= self._due.get(node, 0):
-                for message in self._grid.push_messages([Message(pack(None), node, INTRODUCE)]):
-                    self._asked[message] = node
+        known = {*self.cards, *(node for node, _ in self._asked.values())}
+        for node in set(self._grid.get_node_ids()) - known:
+            if time.monotonic() >= self._due.get(node, 0):
+                challenge = Challenge(nonce=secrets.token_hex(32))
+                for sent in self._grid.push_messages(
+                    [Message(pack(challenge), node, challenge.KIND)]
+                ):
+                    self._asked[sent] = node, challenge
         for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
-            node = self._asked.pop(reply.metadata.reply_to_message_id)
+            node, challenge = self._asked.pop(reply.metadata.reply_to_message_id)
             self._due[node] = time.monotonic() + _RETRY
             with suppress(ValueError):
-                if (card := unpack(reply.content, Member)[0]).is_genuine:
-                    self.cards[node] = card
+                if (introduction := unpack(reply.content, Introduction)[0]).meets(challenge):
+                    self.cards[node] = introduction.member
 
 
 class Courier:
@@ -65,6 +74,8 @@ class Courier:
         self._grid, self._job = grid, job
         self._reception = Reception(grid)
         self._errands: dict[str, _Errand] = {}
+        self.faulty: set[str] = set()
+        """Those whose last reply was an error."""
 
     def send(
         self, names: Iterable[str], request: Request, array: Array | None = None, delay: float = 0
@@ -85,32 +96,39 @@ class Courier:
         for message in self._grid.pull_messages(list(sent)) if sent else ():
             name = sent[message.metadata.reply_to_message_id]
             errand = self._errands.pop(name)
+            self.faulty.discard(name)
             if not message.has_error():
                 responses[name] = self._read(name, errand.request, message)
             elif message.error.reason == Refusal.MALFORMED:
                 responses[name] = Response(Refusal.MALFORMED)
             else:  # a full disk or a lost node may come right, perhaps under a new number
-                self._reception.cards.pop(self._node_of(name) or 0, None)
+                self._reception.cards.pop(errand.node, None)
+                self.faulty.add(name)
                 self.send([name], errand.request, errand.array, delay=_RETRY)
         if not responses:
             time.sleep(max(0, start + _POLL - time.monotonic()))
         return responses
 
-    def _node_of(self, name: str) -> int | None:
-        cards, member = self._reception.cards, self._job.proposal.members[name]
-        return next((node for node in reversed(cards) if cards[node] == member), None)
-
     def _dispatch(self) -> None:
-        now = time.monotonic()
-        due = {name: e for name, e in self._errands.items() if not e.message and e.due <= now}
-        if any(self._node_of(name) is None for name in due):
-            self._reception.refresh()
-        for name, errand in due.items():
-            if (node := self._node_of(name)) is not None:
+        """Send what is due, and again what went to a registry that now has another node."""
+        now, members, reception = time.monotonic(), self._job.proposal.members, self._reception
+        if any(
+            now > errand.due + _RETRY or reception.node_of(members[name]) is None
+            for name, errand in self._errands.items()
+        ):
+            reception.refresh()
+        for name, errand in self._errands.items():
+            node = reception.node_of(members[name])
+            if (
+                errand.due <= now
+                and node is not None
+                and (node != errand.node or not errand.message)
+            ):
                 witness = {"witness": self._job.journal.witness(name)}
                 content = pack(errand.request.model_copy(update=witness), errand.array)
                 message = Message(content, node, errand.request.KIND)
                 errand.message = next(iter(self._grid.push_messages([message])), None)
+                errand.node = node
 
     def _read(self, name: str, request: Request, message: Message) -> Response:
         try:

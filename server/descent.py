@@ -23,6 +23,8 @@ class Descent:
     weights: Weights
     velocity: Weights
     round: int = 0
+    lost: int = 0
+    """Rounds that were used up and gave no sum."""
     roster: tuple[str, ...]
     misses: dict[str, int] = field(default_factory=dict)
     """How often each registry has been left out."""

@@ -1,6 +1,7 @@
 """Asks a study's registries for their approval and their releases, and bears with their faults."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..models.blueprint import Noised
@@ -24,6 +25,11 @@ class Outcome:
     """The registries to leave out from now on, with the reasons."""
 
 
+def too_few(failed: dict[str, str]) -> StudyFailed:
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in failed.items())
+    return StudyFailed(f"Too few registries are left. {reasons}.")
+
+
 class Federation:
     def __init__(self, grid: Grid, job: Job) -> None:
         self._job, self._proposal = job, job.proposal
@@ -32,24 +38,33 @@ class Federation:
         self.returned: set[str] = set()
         """Registries that were left out and have since answered `recall`."""
 
-    def await_approval(self) -> None:
-        """Return once every member has said yes. One refusal ends the study."""
+    def await_approval(self, *, propose: bool) -> None:
+        """Return once every member has said yes. One refusal ends the study.
+
+        Propose only to those who cannot have begun. One whose ledger has forgotten the study would
+        take it for new, and answer a round again under the same masks.
+        """
         awaited = set(self._proposal.members)
         self._courier.send(awaited, self._inquiry)
-        told = set()
+        untold = set(awaited if propose else ())
         while awaited:
-            self._job.journal.report(Progress(awaited=tuple(sorted(awaited))))
+            self._report(0, awaited)
             for name, response in self._courier.collect().items():
                 if response.verdict == "yes":
                     awaited.remove(name)
                 elif response.verdict == "pending":
                     self._courier.send([name], self._inquiry, delay=_ASK_AGAIN)
-                elif response.verdict == Refusal.UNKNOWN_PLAN and name not in told:
-                    told.add(name)
+                elif response.verdict == Refusal.UNKNOWN_PLAN and name in untold:
+                    untold.remove(name)
                     whole = Inquiry(proposal=self._proposal.digest, text=self._proposal)
                     self._courier.send([name], whole)
                 else:
                     raise StudyFailed(f"{name} refused: {response.verdict}.")
+
+    def _report(self, round: int, awaited: Iterable[str]) -> None:
+        faulty = self._courier.faulty
+        names = (f"{name} (it reports a fault)" if name in faulty else name for name in awaited)
+        self._job.journal.report(Progress(round, tuple(sorted(names))))
 
     def recall(self, names: set[str]) -> None:
         self._courier.send(names, self._inquiry)
@@ -90,10 +105,12 @@ class Federation:
         responses: dict[str, Response] = {}
         self._courier.send(round.roster, round, weights)
         while awaited := tuple(name for name in round.roster if name not in responses):
-            willing = sum(response.verdict == "yes" for response in responses.values())
+            willing = sum(r.verdict in ("yes", Refusal.ROUND_USED) for r in responses.values())
+            if self._proposal.plan.masked and willing + len({*awaited, *self.returned}) < enough:
+                raise too_few({n: r.verdict for n, r in responses.items() if r.verdict != "yes"})
             if time.monotonic() > deadline and willing >= enough:
                 break
-            self._job.journal.report(Progress(round.number, awaited))
+            self._report(round.number, awaited)
             for name, response in self._courier.collect().items():
                 if name in round.roster:
                     responses[name] = response
@@ -101,9 +118,10 @@ class Federation:
                     self.returned.add(name)
         return responses
 
-    def announce(self, ending: Ending) -> None:
-        """Tell those who are there that the study is over, so they can drop what they hold."""
+    def announce(self, ending: Ending) -> bool:
+        """Say that the study is over, so that registries close it. Return whether all heard."""
         awaited, deadline = set(self._proposal.members), time.monotonic() + _FAREWELL
         self._courier.send(awaited, ending)
         while awaited and time.monotonic() < deadline:
             awaited -= self._courier.collect().keys()
+        return not awaited

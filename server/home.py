@@ -21,7 +21,8 @@ CREATE TABLE witnesses (identity TEXT PRIMARY KEY, reply TEXT NOT NULL);
 CREATE TABLE studies (
     number INTEGER PRIMARY KEY, digest TEXT NOT NULL UNIQUE, name TEXT NOT NULL,
     state TEXT NOT NULL, round INTEGER NOT NULL DEFAULT 0, rounds INTEGER NOT NULL,
-    awaited TEXT NOT NULL DEFAULT '[]', detail TEXT NOT NULL DEFAULT ''
+    awaited TEXT NOT NULL DEFAULT '[]', detail TEXT NOT NULL DEFAULT '',
+    announced INTEGER NOT NULL DEFAULT 0
 );
 """
 

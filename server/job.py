@@ -7,7 +7,6 @@ from typing import Protocol
 
 from ..models.blueprint import Noised
 from ..models.design import Design
-from ..models.weights import Weights
 from ..privacy.randomness import Keys, system_key
 from ..protocol.messages import Proposal, Reply, Request
 from ..study.errors import EpsiloError
@@ -30,6 +29,10 @@ class Progress:
 
 
 class Journal(Protocol):
+    def state(self) -> str:
+        """Return one of `studies.OPEN`, or finished, failed or cancelled."""
+        ...
+
     def restore(self) -> Descent | None: ...
 
     def save(self, descent: Descent) -> None: ...
@@ -50,9 +53,11 @@ class Journal(Protocol):
     def report(self, progress: Progress) -> None:
         """Called whenever the study waits. It may raise `Cancelled`."""
 
-    def finish(self, blueprint: str, weights: Weights) -> None: ...
+    def finish(self, descent: Descent) -> None: ...
 
     def fail(self, failure: StudyFailed) -> None: ...
+
+    def note_announced(self) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)

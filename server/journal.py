@@ -15,7 +15,6 @@ from ..models.card import Provenance
 from ..models.design import Design, design_coder
 from ..models.inheritance import inherit
 from ..models.saved import assemble_model
-from ..models.weights import Weights
 from ..privacy.accounting import state_guarantee
 from ..protocol.messages import Proposal, Reply, Request, Round
 from ..records.writing import replacing
@@ -62,6 +61,10 @@ class DurableJournal:
         if self._inheritance is not None:
             return self._inheritance.design
         return design_coder(self._study, counts, seed=int(self._digest[:8], 16))
+
+    def state(self) -> str:
+        query = "SELECT state FROM studies WHERE digest = ?"
+        return self._home.database.run(query, self._digest)[0][0]
 
     def restore(self) -> Descent | None:
         for draft in self._folder.glob(".checkpoint*"):  # left by a kill
@@ -127,8 +130,7 @@ class DurableJournal:
     def leave_out(self, registry: str, reason: str) -> None:
         detail = f"{registry} was left out of a round: {reason}."
         with self._home.database.transaction():
-            update = "UPDATE studies SET detail = ? WHERE digest = ?"
-            self._home.database.run(update, detail, self._digest)
+            studies.remark(self._home, self._digest, detail)
             self._home.log.append(
                 "left out", proposal=self._digest, registry=registry, reason=reason
             )
@@ -138,8 +140,7 @@ class DurableJournal:
         database = self._home.database
         if self._stopping.is_set():
             raise Interrupted
-        state = database.run("SELECT state FROM studies WHERE digest = ?", self._digest)[0][0]
-        if state not in studies.OPEN:
+        if self.state() not in studies.OPEN:
             raise Cancelled
         last, when = self._reported
         if progress != last and time.monotonic() - when > _REPORTING:
@@ -147,20 +148,24 @@ class DurableJournal:
             database.run(update, progress.round, json.dumps(progress.awaited), self._digest)
             self._reported = progress, time.monotonic()
 
-    def finish(self, blueprint: str, weights: Weights) -> None:
+    def finish(self, descent: Descent) -> None:
         provenance = Provenance(
             kind="federated",
             guarantee=state_guarantee(self._proposal.plan),
             registries=tuple(self._proposal.members),
             ancestors=self._inheritance.ancestors if self._inheritance else (),
         )
-        model = assemble_model(self._study, blueprint, weights, provenance)
+        model = assemble_model(self._study, descent.blueprint, descent.weights, provenance)
         if not (folder := self._folder / "model").exists():
             model.save(folder)
-        studies.close(self._home, self._digest, "finished", model=model.sha256)
+        detail = f"{descent.lost} of {descent.round} rounds were lost." if descent.lost else ""
+        studies.close(self._home, self._digest, "finished", detail, model=model.sha256)
         self._checkpoint.unlink()
         _logger.info(f"{self._study.name} has finished.")
 
     def fail(self, failure: StudyFailed) -> None:
         studies.close(self._home, self._digest, "failed", str(failure))
         _logger.warning(f"{self._study.name} has failed. {failure}")
+
+    def note_announced(self) -> None:
+        self._home.database.run("UPDATE studies SET announced = 1 WHERE digest = ?", self._digest)

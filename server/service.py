@@ -18,7 +18,7 @@ from .app import build_app
 from .home import CoordinatorHome, Endpoint
 from .journal import DurableJournal, Interrupted
 from .members import HEARTBEAT, Doorkeeper, enrolled
-from .studies import OPEN, list_studies
+from .studies import OPEN, remark
 
 _logger = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ def serve(
     if not all(host and host.isascii() for host in also):
         raise EpsiloError("also: Give host names in ASCII, or IP addresses.")
     conductors: dict[str, threading.Thread] = {}
+    tried: dict[str, int] = {}
     presence = _Presence(home)
     with (
         home.occupied(),
@@ -57,14 +58,15 @@ def serve(
             while not stopping.wait(_TICK):
                 with suppress(EpsiloError):  # the disk is full, as the studies will say
                     presence.update(board)
-                for status in list_studies(home):
-                    running = status.digest in conductors and conductors[status.digest].is_alive()
-                    if status.state in OPEN and not running:
-                        arguments = home, status.digest, board, stopping
-                        conductors[status.digest] = threading.Thread(
-                            target=_conduct, args=arguments
-                        )
-                        conductors[status.digest].start()
+                query = "SELECT digest, state FROM studies WHERE NOT announced ORDER BY number"
+                for digest, state in home.database.run(query):
+                    busy = digest in conductors and conductors[digest].is_alive()
+                    # A registry that was away when a study ended is told once it is back.
+                    if not busy and (state in OPEN or tried.get(digest) != presence.arrivals):
+                        tried[digest] = presence.arrivals
+                        arguments = home, digest, board, stopping
+                        conductors[digest] = threading.Thread(target=_conduct, args=arguments)
+                        conductors[digest].start()
         finally:
             stopping.set()
             for conductor in conductors.values():
@@ -92,6 +94,8 @@ def _conduct(
     except Exception as error:  # the study stays open, and goes on from its checkpoint
         trace = not isinstance(error, EpsiloError)
         _logger.error(f"A study is held up, and will try again: {error}", exc_info=trace)
+        with suppress(EpsiloError):
+            remark(home, digest, f"The coordinator met a fault, and tries again: {error}")
         stopping.wait(_AFTER_A_FAULT)
 
 
@@ -100,6 +104,7 @@ class _Presence:
 
     def __init__(self, home: CoordinatorHome) -> None:
         self._home, self._names, self._noted = home, set[str](), 0.0
+        self.arrivals = 0
 
     def update(self, board: Switchboard) -> None:
         nodes = board.connected()  # before the members, lest a newcomer look revoked
@@ -109,6 +114,7 @@ class _Presence:
         names = {members[node].name for node in nodes if node in members}
         for name in sorted(names ^ self._names):
             _logger.info(f"{name} is {'connected' if name in names else 'away'}.")
+        self.arrivals += len(names - self._names)
         changed, self._names = names != self._names, names
         if changed or time.time() - self._noted > HEARTBEAT:
             self._noted = time.time()

@@ -13,7 +13,7 @@ from .courier import Reception
 from .home import CoordinatorHome
 from .job import Job
 from .journal import DurableJournal
-from .members import admit
+from .members import admit, list_standings
 from .studies import OPEN, list_studies
 from .submission import submit
 
@@ -25,10 +25,13 @@ def _open_job(grid: Grid, context: Context) -> Job:
         if status.name == study.name and status.state in OPEN:
             return DurableJournal(home, status.digest).job()
     reception = Reception(grid)
-    while len(set(reception.cards.values())) < int(config["registries"]):
-        reception.refresh()
+    revoked = {s.fingerprint for s in list_standings(home) if s.state == "revoked"}
+    welcome = {}
+    while len(welcome) < int(config["registries"]):
         time.sleep(0.2)
-    for member in reception.cards.values():
+        reception.refresh()
+        welcome = {m.name: m for m in reception.cards.values() if m.fingerprint not in revoked}
+    for member in welcome.values():
         admit(home, member)
     return DurableJournal(home, submit(home, study).digest).job()
 

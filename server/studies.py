@@ -57,6 +57,11 @@ def study_folder(home: CoordinatorHome, digest: str) -> Path:
     return home.subfolder("studies") / digest
 
 
+def remark(home: CoordinatorHome, digest: str, detail: str) -> None:
+    """Give a study's status its latest mishap."""
+    home.database.run("UPDATE studies SET detail = ? WHERE digest = ?", detail, digest)
+
+
 def close(
     home: CoordinatorHome, digest: str, state: str, detail: str = "", **logged: JsonValue
 ) -> bool:

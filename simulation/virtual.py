@@ -91,6 +91,9 @@ class Notebook:
     on_round: Callable[[], None] = lambda: None
     trained: Trained | None = None
 
+    def state(self) -> str:
+        return "finished" if self.trained else "proposed"
+
     def restore(self) -> None:
         return None
 
@@ -116,11 +119,14 @@ class Notebook:
     def report(self, progress: Progress) -> None:
         pass
 
-    def finish(self, blueprint: str, weights: Weights) -> None:
-        self.trained = Trained(blueprint, weights)
+    def finish(self, descent: Descent) -> None:
+        self.trained = Trained(descent.blueprint, descent.weights)
 
     def fail(self, failure: StudyFailed) -> None:
         raise failure
+
+    def note_announced(self) -> None:
+        pass
 
 
 def seeded_keys(*seed: object) -> Keys:

@@ -1,6 +1,5 @@
 """Reads a study file and attaches what it points to."""
 
-import os
 import re
 import tomllib
 from pathlib import Path
@@ -10,6 +9,7 @@ from .codes import CodeList, UnreadableCode
 from .errors import EpsiloError
 from .schema import MTCNN, Attachments, Study, StudyFile
 from .tables import read_table
+from .tokenizers import fetch_tokenizer
 from .validation import validate
 
 MAX_BYTES = 1_000_000
@@ -81,19 +81,11 @@ def _read_descriptions(path: Path, codes: CodeList) -> dict[str, tuple[str, ...]
 
 
 def _fetch_tokenizer(name: str, study: Path) -> str:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from tokenizers import Tokenizer
-
-    folder = study.parent / name
     try:
-        if folder.is_dir():
-            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        else:
-            tokenizer = Tokenizer.from_pretrained(name)
-        tokenizer.compile()
+        return fetch_tokenizer(name, study.parent)
     except Exception as error:  # the hub, its HTTP client and the parser share no error type
+        cause = error if type(error) is ValueError else type(error).__name__
         raise EpsiloError(
-            f"{study}: model.tokenizer: Cannot load {name!r} ({type(error).__name__}). Give a "
-            "model's name on the Hugging Face hub, or a folder that holds a tokenizer.json."
+            f"{study}: model.tokenizer: Cannot load {name!r} ({cause}). Give a model's name on "
+            "the Hugging Face hub, or a folder that holds a tokenizer.json."
         ) from error
-    return tokenizer.to_str()

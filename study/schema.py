@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -16,6 +17,7 @@ from pydantic_core import PydanticCustomError
 
 from .codes import BUILT_IN, CodeList, label_key, list_labels
 from .errors import suggest
+from .tokenizers import require_plain
 
 Noise = Literal["shared", "local", "central"]
 Column = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
@@ -210,7 +212,7 @@ class Attachments(Frozen):
 
     descriptions: dict[str, dict[str, tuple[str, ...]]] = {}
     """Task, then code, then its public wordings."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str, AfterValidator(require_plain)] | None = None
     """The text of a Hugging Face `tokenizer.json`."""
 
 

@@ -28,6 +28,8 @@ class Table:
     """Text columns under the names that were asked for. A null is an empty text."""
     rows: pl.Series
     """The number that a spreadsheet shows beside each row; in Parquet, counted from 1."""
+    rounded: frozenset[str] = frozenset()
+    """Columns of floating-point numbers too large to be exact."""
 
 
 def read_table(
@@ -108,7 +110,14 @@ def _read_parquet(wanted: _Wanted) -> Table:
                 f"{wanted.path}: Not a whole Parquet file. Export it again."
             ) from None
     columns = {name: _as_text(wanted.path, stored[header[i]]) for name, i in found.items()}
-    return Table(wanted.path, pl.DataFrame(columns), pl.int_range(1, len(stored) + 1, eager=True))
+    rows = pl.int_range(1, len(stored) + 1, eager=True)
+    rounded = frozenset(name for name, i in found.items() if _is_rounded(stored[header[i]]))
+    return Table(wanted.path, pl.DataFrame(columns), rows, rounded)
+
+
+def _is_rounded(column: pl.Series) -> bool:
+    exact = 2**53 if column.dtype == pl.Float64 else 2**24
+    return column.dtype.is_float() and (column.fill_nan(None).abs() >= exact).any()
 
 
 def _as_text(path: Path, column: pl.Series) -> pl.Series:

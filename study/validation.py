@@ -17,7 +17,10 @@ def validate(model: type[M], given: Mapping[str, Any], *, source: object = None)
         return model.model_validate(given)
     except ValidationError as error:
         prefix = f"{source}: " if source else ""
-        findings = (prefix + _describe(finding) for finding in error.errors()[:10])
+        # A list that has lost a bad value is not also too short.
+        outer = {f["loc"][:-1] for f in error.errors()}
+        causes = [f for f in error.errors() if f["type"] != "too_short" or f["loc"] not in outer]
+        findings = (prefix + _describe(finding) for finding in causes[:10])
         raise EpsiloError("\n".join(findings)) from None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import string
 from dataclasses import replace
 
 import numpy as np
@@ -78,6 +79,30 @@ def test_an_exceptions_text_stays_at_the_registry(tmp_path, monkeypatch, caplog)
     monkeypatch.setattr(registry, "read_snapshot", lambda *_: int(MARKER))
     assert ask(home, round_of(proposal)) == (Refusal.FAULT, None)
     assert MARKER in caplog.text
+    assert home.budget().epsilon_spent > 2.99  # or faults would be a free way to probe
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"type": "Unigram", "unk_id": None, "vocab": [[c, -1.0] for c in string.ascii_lowercase]},
+        {"type": "WordLevel", "unk_token": "?", "vocab": {"?": 0, "lung": 1, "sjøgren": 50}},
+    ],
+)
+def test_no_text_can_make_a_tokenizer_fail(model):
+    tokenizer = json.dumps({"pre_tokenizer": {"type": "Whitespace"}, "model": model})
+    study = make_study(model=MODELS["mtcnn"], attachments={"tokenizer": tokenizer})
+    table = pl.DataFrame({"patient_id": ["1", "2"], "text": ["lung", "sjøgren"], "site": "C34"})
+    holdings = hold(study, pl.concat([make_reports(1).clear(), table], how="diagonal"))
+    assert [len(holdings.corpus.subwords[record]) > 0 for record in (0, 1)] == [True, False]
+    assert holdings.gradients(exact_blueprint(holdings))(np.arange(2), bound=1).shape
+
+
+def test_a_tokenizer_that_could_make_text_grow_is_refused():
+    double = {"type": "Replace", "pattern": {"String": "ø"}, "content": "øø"}
+    tokenizer = json.dumps({"normalizer": {"type": "Sequence", "normalizers": [double]}})
+    with pytest.raises(ValueError, match="may not have Replace"):
+        make_study(attachments={"tokenizer": tokenizer})
 
 
 @pytest.fixture
@@ -129,6 +154,13 @@ def test_a_plan_that_differs_is_refused(approved):
     assert ask(home, Inquiry(proposal="0" * 64, text=other))[0] == Refusal.MALFORMED
 
 
+def test_a_plan_that_trains_on_the_held_back_is_refused(approved):
+    home, proposal = approved
+    releases = [r.model_copy(update={"part": "held_back"}) for r in proposal.plan.releases]
+    other = changed(proposal, plan=proposal.plan.model_copy(update={"releases": tuple(releases)}))
+    assert propose(home, other) == Refusal.HELD_BACK
+
+
 @pytest.mark.parametrize("roster", [("a",), ("a", "a"), ("b", "c"), ("a", "b", "z")])
 def test_a_roster_below_the_quorum_or_outside_the_approved_one_is_refused(approved, roster):
     home, proposal = approved
@@ -169,6 +201,9 @@ def test_different_models_for_different_registries_leave_the_sum_masked(tmp_path
     lattice = Lattice.of(proposal.plan, proposal.plan.by_statistic["gradients"], registries=2)
     assert lattice.decode(total(0, zeros, zeros)).std() < 1
     assert lattice.decode(total(1, zeros, zeros + 1)).std() > 1e4
+    other = blueprint + " "
+    second = round_of(proposal, "gradients", zeros, number=2, blueprint=other)
+    assert ask(consortium.homes["a"], second, zeros)[0] == Refusal.MALFORMED
     misnamed = round_of(proposal, "gradients", zeros, number=2, blueprint=blueprint)
     assert ask(consortium.homes["a"], misnamed, zeros + 1)[0] == Refusal.MALFORMED
 

@@ -198,6 +198,34 @@ def test_a_copy_restored_in_mid_study_answers_no_round_again(approved, tmp_path)
     assert ask(home, round_of(proposal, "labels", witness=witness)) == (Refusal.RESTORED, None)
 
 
+def test_a_copy_from_before_the_proposal_is_not_offered_the_study_again(alone, tmp_path):
+    consortium, home = alone
+    home.set_policy(max_epsilon=8)
+    copy_ledger(home.folder / "ledger.db", tmp_path / "backup.db")
+    proposal = submit(consortium.hub, make_study())
+
+    def die_while_counting(name, request, reply):
+        if len(events(home, "released")) == 2:
+            raise KeyboardInterrupt
+        return reply
+
+    with pytest.raises(KeyboardInterrupt):
+        consortium.conduct(proposal, die_while_counting)
+    copy_ledger(tmp_path / "backup.db", home.folder / "ledger.db")
+    assert consortium.conduct(proposal).state == "failed"
+    assert not events(home, "released")
+
+
+def test_restoring_the_ledger_alone_loses_no_later_import(alone, tmp_path):
+    _, home = alone
+    copy_ledger(home.folder / "ledger.db", tmp_path / "backup.db")
+    add(home, make_reports(20, seed=7), cohort="second")
+    copy_ledger(tmp_path / "backup.db", home.folder / "ledger.db")
+    assert add(home, make_reports(20, seed=7).head(1), cohort="third").new_patients == 0
+    study = make_study(data={"dataset": "pathology", "cohorts": ["second"]})
+    assert len(registry.read_snapshot(home, study, 3).patients.grouping) == 20
+
+
 def test_a_forged_witness_cannot_burn_budget(approved):
     home, proposal = approved
     head = Head(sequence=99, entry="0" * 64, restores=0, mu_squared=50, slack=0)
@@ -239,6 +267,15 @@ def test_an_invented_member_is_never_approved_unasked(alone):
     assert propose(home, submit(consortium.hub, make_study())) == "pending"
     with pytest.raises(EpsiloError, match="Not pinned: invented"):
         studies.approve(home, studies.find_named(home, "trial"))
+
+
+def test_unpinning_takes_back_an_approval_that_has_not_begun(tmp_path):
+    consortium = Consortium(tmp_path)
+    home, proposal = consortium.homes["a"], submit(consortium.hub, make_study())
+    assert propose(home, proposal) == "yes"
+    home.trust([consortium.homes["b"].identity.member.fingerprint], remove=True)
+    assert ask(home, round_of(proposal)) == (Refusal.UNKNOWN_PLAN, None)
+    assert propose(home, proposal) == "pending"
 
 
 def test_a_substituted_mask_key_is_refused(tmp_path):

@@ -76,3 +76,29 @@ def test_removing_a_patient_leaves_no_trace_but_keeps_their_cohort(home):
     assert held(home, study=only_new) == []
     with pytest.raises(EpsiloError, match="No record belongs"):
         remove_patient(home, "nobody")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (["123"], pl.Series([123]).cast(pl.Decimal(18, 3)), "differs from an earlier one"),
+        (["1,000"], ["1"], "differs from an earlier one"),
+        (["16777217"], pl.Series([16777217], dtype=pl.Float32), "too long for the floating"),
+    ],
+)
+def test_a_numeric_type_cannot_give_a_patient_a_fresh_cohort(home, first, second, message):
+    add(home, pl.DataFrame({"patient_id": first}))
+    with pytest.raises(EpsiloError, match=message):
+        add(home, pl.DataFrame({"patient_id": second}), cohort="next")
+
+
+def test_a_spreadsheets_apostrophe_makes_no_new_patient(home):
+    add(home, pl.DataFrame({"patient_id": ["007"]}))
+    assert add(home, pl.DataFrame({"patient_id": ["'007"]})).new_patients == 0
+
+
+def test_forgetting_the_patient_column_splits_nobody(home):
+    both = pl.DataFrame({"MRN": ["1"], "patient_id": ["x"]})
+    add(home, both, patient="mrn")
+    with pytest.raises(EpsiloError, match="Give --patient mrn"):
+        add(home, both)

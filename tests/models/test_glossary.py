@@ -22,7 +22,8 @@ def match(*texts, wordings=WORDINGS):
     [
         ("carcinoma, squamous cell type", 0),
         ("HYPERNEPHROMA", 1),
-        ("a small piece of fat, seen on both of the slides; renal cell carcinoma", 1),
+        ("Renal hilum: seen on both slides is small cell carcinoma", 3),
+        ("renal cell carcinoma", 1),
         ("NOS obs C64.9", NO_CODE),
         ("", NO_CODE),
     ],

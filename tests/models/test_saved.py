@@ -27,7 +27,7 @@ def test_a_saved_model_gives_the_same_codes(tmp_path, kind):
 def test_the_card_states_the_guarantee_for_each_observer_and_keeps_text_as_text(folder):
     card = (folder / "card.md").read_text(encoding="utf-8")
     assert "| The coordinator | 3 |" in card
-    assert "| The public, for a patient in two registries | 6.8" in card
+    assert "| The public, for a patient in two registries | 6.707 |" in card
     assert r"\<script\>\|\*" in card
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from epsilo.models.blueprint import Blueprint
 from epsilo.models.saved import assemble_coder
 from epsilo.models.scores import cross_entropy
 from epsilo.models.weights import read_weights, trainable
@@ -68,6 +69,28 @@ def test_one_extreme_patient_moves_the_gradients_by_at_most_the_bound(world, ext
             )
             assert np.isfinite(with_them).all()
             assert np.linalg.norm(with_them - without) <= bound, (name, bound)
+
+
+@pytest.mark.parametrize(("filters", "codes"), [(6, 2), (7, 5), (33, 7)])
+def test_a_patient_who_shifts_the_others_in_their_batch_changes_none_of_them(filters, codes):
+    """Twin filters with huge opposite heads make a gradient out of nothing but rounding."""
+    model = MODELS["mtcnn"] | {"filters": filters, "max_tokens": 32}
+    study = make_study(tasks={"site": {"codes": "icd-o-3-site"}}, model=model, attachments={})
+    reports = make_reports(200)
+    sides = [hold(study, t) for t in (reports, add_patient(reports, ["lung"], "0", site="C50"))]
+    sites = reports["site"].drop_nulls().value_counts(sort=True)["site"][:codes]
+    words = Blueprint.model_validate_json(exact_blueprint(sides[0])).counted
+    blueprint = Blueprint(codes=(dict.fromkeys(sites, 1),), counted=words).model_dump_json()
+    sums, half = [], filters // 2
+    for side in sides:
+        source = gradients_at(side, blueprint, WEIGHTS["ordinary"])
+        with torch.no_grad():
+            for parameter in source.model.convolutions.parameters():
+                parameter[half : 2 * half] = parameter[:half]
+            heads = source.model.heads.weight.view(codes, -1, filters)
+            heads[..., half : 2 * half] = -heads[..., :half].mul_(1e9)
+        sums.append(source(everyone(side), bound=1))
+    assert np.linalg.norm(sums[0] - sums[1]) <= 1
 
 
 @pytest.mark.parametrize("extreme", EXTREMES)

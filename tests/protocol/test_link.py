@@ -9,7 +9,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from epsilo.client import enrolment, registry, service
+from epsilo.client import enrolment, registry, service, studies
 from epsilo.protocol import dialler, listener
 from epsilo.protocol.certificates import Authority, Credentials, new_key, request_certificate
 from epsilo.protocol.flower import ClientApp, Message
@@ -18,12 +18,12 @@ from epsilo.protocol.identity import digest
 from epsilo.protocol.messages import pack_raw, to_array, unpack_raw
 from epsilo.protocol.switchboard import LinkGrid, Switchboard
 from epsilo.server import members
-from epsilo.server.studies import find_named, list_studies, wait
+from epsilo.server.studies import cancel, find_named, list_studies, wait
 from epsilo.server.submission import submit
 from epsilo.study.errors import EpsiloError
 
 from builders import make_study
-from federations import LinkedConsortium, events, live, until
+from federations import LinkedConsortium, events, live, propose, until
 from relays import Relay
 
 
@@ -228,13 +228,13 @@ def test_by_name_by_address_and_by_proxy_and_a_wrong_name_is_diagnosed(tmp_path)
 
 def test_an_update_arrives_once_through_a_relay_that_drops_idle_connections(tmp_path, monkeypatch):
     """The step takes four times as long as the relay's patience."""
-    charge = registry.DurableRegistry._charge
+    charge = registry.DurableRegistry._use_up
 
     def slowly(self, use, share):
         time.sleep(2 if use.statistic == "gradients" else 0)
         return charge(self, use, share)
 
-    monkeypatch.setattr(registry.DurableRegistry, "_charge", slowly)
+    monkeypatch.setattr(registry.DurableRegistry, "_use_up", slowly)
     with (
         LinkedConsortium(tmp_path, "a") as consortium,
         Relay(consortium.hub["address"], idle=0.5) as relay,
@@ -284,3 +284,28 @@ def test_a_600_megabyte_model_arrives_whole(tmp_path):
             message = Message(pack_raw(b"", weights), until(board.connected)[0], "train")
             (reply,) = grid.send_and_receive([message], timeout=200)
     assert digest(unpack_raw(reply.content)[1].data) == digest(weights.data)
+
+
+def test_a_registry_that_is_enrolled_afresh_is_found_at_its_new_node(tmp_path):
+    with live(tmp_path) as consortium:
+        (late := consortium.homes["b"]).set_policy(auto_approve=0)
+        submit(consortium.hub, make_study())
+        until(lambda: find_named(consortium.hub, "trial").awaited == ["b"])
+        members.revoke(consortium.hub, "a")
+        until(lambda: "a" in consortium.refusals)
+        consortium.join("a")
+        consortium.run("a")
+        studies.approve(late, studies.find_named(late, "trial"))
+        assert wait(consortium.hub, "trial", timeout=60).exists()
+
+
+def test_a_registry_that_was_away_is_told_that_a_study_is_over(tmp_path):
+    with LinkedConsortium(tmp_path, "a", auto_approve=0) as consortium:
+        home = consortium.homes["a"]
+        assert propose(home, submit(consortium.hub, make_study())) == "pending"
+        cancel(consortium.hub, "trial")
+        consortium.serve()
+        consortium.join("a")
+        time.sleep(3.5)  # the coordinator's first try has ended
+        consortium.run("a")
+        until(lambda: studies.list_cases(home)[0].state == "cancelled")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epsilo.records.identifiers import stem
+from epsilo.records.identifiers import stems
 from epsilo.records.patients import MISSING, UNREADABLE, group_by_patient
 from epsilo.records.reading import read_records
 from epsilo.records.summary import Summary, check
@@ -84,7 +84,7 @@ def test_two_spellings_of_one_number_are_refused(tmp_path, pair):
 
 
 def test_a_number_keeps_its_stem_however_a_spreadsheet_shows_it():
-    assert set(stem(pl.Series(["1001", "001001", "1001.0", "1,001", "1 001"]))) == {"1001"}
+    assert set(stems(pl.Series(["1001", "001001", "1001.0", "1,001", "1 001"]))[0]) == {"1001"}
 
 
 def test_identifiers_that_really_differ_stay_apart(tmp_path):

@@ -11,7 +11,7 @@ from epsilo.models.saved import load_model
 from epsilo.models.weights import read_weights
 from epsilo.protocol.flower import Error, Message
 from epsilo.protocol.identity import Identity, digest
-from epsilo.protocol.messages import Reply, Round, pack, to_array, unpack
+from epsilo.protocol.messages import Challenge, Introduction, Reply, Round, pack, to_array, unpack
 from epsilo.server import app, members
 from epsilo.server.studies import study_folder, wait
 from epsilo.server.submission import submit
@@ -76,8 +76,24 @@ def test_a_coordinator_with_an_old_checkpoint_loses_rounds_but_repeats_none(tmp_
     with pytest.raises(Killed):
         consortium.conduct(proposal, back_up_then_die)
     shutil.copy(tmp_path / "old", checkpoint)
-    assert consortium.conduct(proposal).state == "finished"
+    assert str(consortium.conduct(proposal)) == "finished. 3 of 6 rounds were lost."
     assert rounds_released(consortium.homes["a"]) == [0, 1, 2, 3, 4, 5]
+
+
+def test_showing_anothers_card_gets_a_node_none_of_their_requests(tmp_path):
+    consortium, asked = Consortium(tmp_path, "abc"), set()
+
+    def c_poses_as_a(name, request, reply):
+        if name != "c":
+            return reply
+        asked.add(request.metadata.message_type)
+        own = unpack(reply.content, Introduction)[0]
+        stolen = own.model_copy(update={"member": consortium.homes["a"].identity.member})
+        return Message(pack(stolen), reply_to=request)
+
+    study = make_study(federation={"registries": ["a", "b"]})
+    assert consortium.train(study, meddle=c_poses_as_a).state == "finished"
+    assert asked == {Challenge.KIND}
 
 
 def test_with_a_quorum_the_study_goes_on_and_the_lost_round_is_used_up(tmp_path):
@@ -94,7 +110,7 @@ def test_with_a_quorum_the_study_goes_on_and_the_lost_round_is_used_up(tmp_path)
     status = consortium.train(study, meddle=d_is_late_once)
     assert (status.state, status.detail) == (
         "finished",
-        "d was left out of a round: it missed the deadline.",
+        "d was left out of a round: it missed the deadline. 1 of 6 rounds were lost.",
     )
     assert rosters == {0: "abcd", 1: "abcd", 2: "abc", 3: "abcd", 4: "abcd", 5: "abcd"}
     assert np.abs(read_weights(load_model(wait(consortium.hub, "trial")).coder)).max() < 100

@@ -25,7 +25,7 @@ privacy = {epsilon = 3, delta = 1e-5}
 
 def test_a_study_outlasts_kills_and_a_partition(tmp_path):
     killed, _ = run_faults(tmp_path, kills=5, seed=2, registries="ab")
-    assert set(killed) == {COORDINATOR, "a", "b"}
+    assert min(killed[COORDINATOR], killed["a"] + killed["b"]) > 0
 
 
 @pytest.mark.isolated

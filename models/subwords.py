@@ -1,0 +1,39 @@
+"""Cuts texts with a study's public tokenizer. No text can make that fail."""
+
+from functools import lru_cache
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from ..records.words import Tokens, split_texts
+
+
+@lru_cache(maxsize=2)
+def load_tokenizer(definition: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(definition)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def cut_subwords(definition: str, texts: pl.Series) -> Tokens:
+    tokenizer = load_tokenizer(definition)
+    size = tokenizer.get_vocab_size()
+    cut = (ids for piece in split_texts(texts) for ids in _encode(tokenizer, piece.to_list()))
+    ids = [text[text < size].astype(np.int32) for text in cut]
+    return Tokens.join(ids, [np.array([len(text) for text in ids], dtype=np.int64)])
+
+
+def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[NDArray[np.uint32]]:
+    """A text that the tokenizer rejects has no tokens. An error would show that it exists."""
+    try:
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # a panic in Rust is no `Exception`
+        if len(texts) == 1:
+            return [np.empty(0, dtype=np.uint32)]
+        return [ids for text in texts for ids in _encode(tokenizer, [text])]

@@ -1,0 +1,62 @@
+"""Public tokenizers. One travels with a study and runs on records, so what it may do is limited.
+
+A step that can make text much longer could exhaust a registry's memory whenever some word occurs,
+which would tell the study's author that it does.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_MOST_STEPS = 8
+_PLAIN_STEPS = {
+    *("BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Nmt", "Strip", "StripAccents"),
+    *("BertPreTokenizer", "ByteLevel", "Digits", "Metaspace", "Punctuation", "Split"),
+    *("Whitespace", "WhitespaceSplit"),
+}
+_SENTENCEPIECE = {"type": "Sequence", "normalizers": [{"type": "Nmt"}, {"type": "NFKC"}]}
+
+
+def fetch_tokenizer(name: str, folder: Path) -> str:
+    """Return the definition in a subfolder of `folder`, or else on the Hugging Face hub."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from tokenizers import Tokenizer
+
+    if (folder / name).is_dir():
+        tokenizer = Tokenizer.from_file(str(folder / name / "tokenizer.json"))
+    else:
+        tokenizer = Tokenizer.from_pretrained(name)
+    # SentencePiece's table of replacements could hold anything, but is in practice this.
+    definition = json.loads(
+        tokenizer.to_str(),
+        object_hook=lambda step: _SENTENCEPIECE if step.get("type") == "Precompiled" else step,
+    )
+    return require_plain(json.dumps(definition))
+
+
+def require_plain(definition: str) -> str:
+    """Return `definition`, or raise `ValueError` if it has a step that is not allowed."""
+    try:
+        parts = json.loads(definition)
+        steps = [*_flatten(parts.get("normalizer")), *_flatten(parts.get("pre_tokenizer"))]
+        odd = [step["type"] for step in steps if not _is_plain(step)]
+    except (AttributeError, LookupError, TypeError, RecursionError):
+        raise ValueError("This is no tokenizer") from None
+    if odd or len(steps) > _MOST_STEPS:
+        raise ValueError(f"A tokenizer may not have {odd[0] if odd else 'so many'} steps")
+    return definition
+
+
+def _flatten(step: Any) -> Iterator[Any]:
+    if step and step["type"] == "Sequence":
+        for inner in (*step.get("normalizers", ()), *step.get("pretokenizers", ())):
+            yield from _flatten(inner)
+    elif step:
+        yield step
+
+
+def _is_plain(step: Any) -> bool:
+    added = {"Replace": "content", "Prepend": "prepend"}.get(step["type"])
+    return len(step[added]) <= 1 if added else step["type"] in _PLAIN_STEPS
