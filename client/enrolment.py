@@ -15,7 +15,7 @@ from ..protocol.certificates import (
 )
 from ..protocol.home import write_private
 from ..study.errors import EpsiloError
-from ..study.schema import Frozen
+from ..study.frozen import Frozen
 from ..study.validation import validate
 from .home import RegistryHome
 

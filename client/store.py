@@ -16,7 +16,8 @@ from ..records.identifiers import names_nobody, normalise, read_identifiers, ste
 from ..records.reading import Reading, Rejection, group_records, reject_anonymous
 from ..records.writing import replacing
 from ..study.errors import EpsiloError
-from ..study.schema import Cohort, Column, Frozen, Name, StudyFile
+from ..study.frozen import Frozen
+from ..study.schema import Cohort, Column, Name, StudyFile
 from ..study.tables import Table, column_key, read_table
 from ..study.validation import validate
 from .home import RegistryHome

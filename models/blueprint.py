@@ -14,7 +14,8 @@ from scipy.special import ndtri
 
 from ..records.patients import Indices
 from ..records.words import BUCKETS
-from ..study.schema import MAX_CODES, Frozen, Study
+from ..study.frozen import Frozen
+from ..study.schema import MAX_CODES, Study
 from .glossary import Glossary, read_glossaries
 
 MAX_WORD_WEIGHTS = 2**27

@@ -3,8 +3,9 @@
 import re
 from typing import Literal
 
+from ..study.frozen import Frozen
 from ..study.guarantee import Guarantee, format_epsilon
-from ..study.schema import Frozen, Study
+from ..study.schema import Study
 from .blueprint import Blueprint
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ..study.coders import MTCNN
 from ..study.errors import EpsiloError
-from ..study.schema import MTCNN, Study
+from ..study.schema import Study
 from .blueprint import MAX_WORD_WEIGHTS, Blueprint, Noised, draw_blueprint
 from .glossary import read_glossaries
 from .linear import LinearCoder

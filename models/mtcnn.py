@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..records.patients import Indices
 from ..records.words import BUCKETS, Tokens
-from ..study.schema import MTCNN, Study
+from ..study.coders import MTCNN
+from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
 from .scores import Scores

@@ -15,7 +15,8 @@ from safetensors import SafetensorError
 
 from ..records.writing import replacing, require_unused
 from ..study.errors import EpsiloError
-from ..study.schema import Frozen, Study
+from ..study.frozen import Frozen
+from ..study.schema import Study
 from ..study.validation import validate
 from .blueprint import Blueprint
 from .card import Provenance, write_card

@@ -8,8 +8,9 @@ from functools import lru_cache
 from dp_accounting import get_sigma_gaussian
 from scipy.optimize import brentq
 
+from ..study.coders import MTCNN
 from ..study.errors import EpsiloError
-from ..study.schema import MTCNN, Privacy, StudyFile, Training
+from ..study.schema import Privacy, StudyFile, Training
 from ..study.validation import validate
 from .accounting import plan_epsilon
 from .plan import MAX_NOISE_MULTIPLIER, MIN_NOISE_MULTIPLIER, Plan, Release, Statistic

@@ -13,8 +13,9 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
+from ..study.frozen import Frozen
 from ..study.guarantee import format_epsilon
-from ..study.schema import Delta, Frozen
+from ..study.schema import Delta
 from ..study.validation import validate
 from .accounting import exact_mu, gaussian_epsilon, plan_epsilon, privacy_loss
 from .plan import Mechanism, Plan

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ..study.schema import MAX_STEPS, Bound, Delta, Frozen, HeldBack, Noise, SamplingRate
+from ..study.frozen import Frozen
+from ..study.schema import MAX_STEPS, Bound, Delta, HeldBack, Noise, SamplingRate
 
 Statistic = Literal["patients", "labels", "words", "gradients"]
 Part = Literal["training", "held_back"]

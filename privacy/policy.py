@@ -4,7 +4,8 @@ from enum import StrEnum
 
 from pydantic import Field
 
-from ..study.schema import Delta, Frozen
+from ..study.frozen import Frozen
+from ..study.schema import Delta
 from .charges import Charge, charge_plan
 from .plan import Plan
 

@@ -16,7 +16,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pydantic import AfterValidator, Field, StringConstraints
 
 from ..study.errors import EpsiloError
-from ..study.schema import Frozen
+from ..study.frozen import Frozen
 from .identity import Member, Signature
 
 _CLOCK_SKEW = timedelta(days=1)

@@ -11,7 +11,7 @@ from typing import Literal
 import grpc
 from pydantic import Field
 
-from ..study.schema import Frozen
+from ..study.frozen import Frozen
 from .flower import Array, Error, Message, RecordDict
 from .messages import pack_raw, unpack_raw
 

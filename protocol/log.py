@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from ..privacy.database import Database
 from ..study.errors import EpsiloError
-from ..study.schema import Frozen
+from ..study.frozen import Frozen
 from .identity import Identity, digest
 
 SCHEMA = """

@@ -9,7 +9,8 @@ from pydantic import Field, model_validator
 
 from ..privacy.plan import Plan, Statistic
 from ..privacy.policy import Refusal
-from ..study.schema import MAX_REGISTRIES, Frozen, Name, Study
+from ..study.frozen import Frozen
+from ..study.schema import MAX_REGISTRIES, Name, Study
 from .flower import Array, ArrayRecord, ConfigRecord, RecordDict
 from .identity import Digest, Identity, Label, Member, Signature, digest
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..protocol.certificates import Address, Authority
 from ..protocol.home import Home
-from ..study.schema import Frozen
+from ..study.frozen import Frozen
 from ..study.validation import validate
 
 _SCHEMA = """

@@ -22,7 +22,8 @@ from ..protocol.identity import Member
 from ..protocol.listener import Denied
 from ..records.writing import require_unused
 from ..study.errors import EpsiloError, suggest
-from ..study.schema import MAX_REGISTRIES, Frozen
+from ..study.frozen import Frozen
+from ..study.schema import MAX_REGISTRIES
 from ..study.validation import validate
 from .home import CoordinatorHome
 

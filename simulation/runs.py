@@ -16,7 +16,8 @@ from ..models.design import Design, seeded
 from ..privacy.accounting import plan_epsilon
 from ..privacy.plan import Plan
 from ..records.writing import require_unused
-from ..study.schema import Frozen, Noise, Privacy, Study, Training
+from ..study.frozen import Frozen
+from ..study.schema import Noise, Privacy, Study, Training
 from ..study.validation import validate
 from .results import Results, Row
 from .virtual import Trained, engage, federate

@@ -5,9 +5,10 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from .coders import MTCNN, Attachments
 from .codes import CodeList, UnreadableCode
 from .errors import EpsiloError
-from .schema import MTCNN, Attachments, Study, StudyFile
+from .schema import Study, StudyFile
 from .tables import read_table
 from .tokenizers import fetch_tokenizer
 from .validation import validate

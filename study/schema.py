@@ -4,20 +4,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     StringConstraints,
     field_validator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
 
+from .coders import Attachments, Linear, Model
 from .codes import BUILT_IN, CodeList, label_key, list_labels
 from .errors import suggest
-from .tokenizers import require_plain
+from .frozen import Frozen
 
 Noise = Literal["shared", "local", "central"]
 Column = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
@@ -34,23 +31,6 @@ HeldBack = Annotated[float, Field(ge=0, le=0.5)]
 MAX_CODES = 20_000
 MAX_STEPS = 1_000_000
 MAX_REGISTRIES = 200
-
-
-class Frozen(BaseModel):
-    """An immutable model of something from outside, which takes no key it does not know."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                context = {"key": key, "remedy": suggest(key, cls.model_fields)}
-                raise PydanticCustomError("bad_key", "Unknown key. {remedy}", context)
-            if type(given[key]) is bool and cls.model_fields[key].annotation is not bool:
-                raise PydanticCustomError("bad_key", "This is not true or false.", {"key": key})
-        return given
 
 
 class Data(Frozen):
@@ -94,36 +74,6 @@ class Task(Frozen):
     @cached_property
     def code_list(self) -> CodeList:
         return BUILT_IN[self.codes] if isinstance(self.codes, str) else list_labels(self.codes)
-
-
-class _Coder(Frozen):
-    words: int = Field(default=3000, ge=1, le=50_000)
-    """The most words to keep from the noised counts."""
-    start: str | None = None
-    """The folder of an earlier model to go on from."""
-
-
-class Linear(_Coder):
-    kind: Literal["linear"] = "linear"
-
-
-class MTCNN(_Coder):
-    kind: Literal["mtcnn"] = "mtcnn"
-    tokenizer: str | None = None
-    max_tokens: int = Field(default=1500, ge=8, le=20_000)
-    embedding: int = Field(default=300, ge=1, le=2048)
-    filters: int = Field(default=300, ge=1, le=2048)
-    widths: tuple[Annotated[int, Field(ge=1, le=8)], ...] = Field(
-        default=(3, 4, 5), min_length=1, max_length=8
-    )
-    dropout: float = Field(default=0.5, ge=0, lt=1)
-
-
-def _default_to_linear(given: Any) -> Any:
-    return {"kind": "linear", **given} if isinstance(given, dict) else given
-
-
-Model = Annotated[Linear | MTCNN, Field(discriminator="kind"), BeforeValidator(_default_to_linear)]
 
 
 class Training(Frozen):
@@ -205,15 +155,6 @@ class StudyFile(Frozen):
     @property
     def label_columns(self) -> dict[str, str]:
         return {name: task.column or name for name, task in self.tasks.items()}
-
-
-class Attachments(Frozen):
-    """What a study file points to, so that a registry needs neither the files nor the internet."""
-
-    descriptions: dict[str, dict[str, tuple[str, ...]]] = {}
-    """Task, then code, then its public wordings."""
-    tokenizer: Annotated[str, AfterValidator(require_plain)] | None = None
-    """The text of a Hugging Face `tokenizer.json`."""
 
 
 class Study(StudyFile):
