@@ -41,7 +41,7 @@ def adapt_coder(
     shape, clip = Blueprint.model_validate_json(blueprint), reports.study.training.clip
     coder = assemble_coder(reports.study, blueprint, weights).to(reports.device)
     source = reports.gradients(blueprint)
-    step = design_from(shape, coder).pace.longest_step * _CAUTION
+    step = design_from(reports.study, shape, coder).pace.longest_step * _CAUTION
     flat = torch.tensor(weights)
     optimiser = torch.optim.SGD([flat], lr=step, momentum=_MOMENTUM, nesterov=True)
     for _ in range(_STEPS):

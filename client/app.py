@@ -41,7 +41,7 @@ class Registry(Protocol):
     def compare(self, witness: Reply) -> None:
         """Check the ledger against an earlier reply."""
 
-    def consider(self, inquiry: Inquiry) -> bool:
+    def consider(self, inquiry: Inquiry, frozen: NDArray | None) -> bool:
         """Return whether the study is approved yet."""
         ...
 
@@ -99,7 +99,7 @@ def _answer(registry: Registry, content: RecordDict, kind: type[Request]) -> Rec
             registry.compare(request.witness)
         match request:
             case Inquiry():
-                verdict = "yes" if registry.consider(request) else "pending"
+                verdict = "yes" if registry.consider(request, weights) else "pending"
             case Round():
                 share = to_array(registry.release(request, weights))
             case Ending():

@@ -1,26 +1,23 @@
 """A registry's records, in the one form in which the gate reads them: clipped sums."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..models.blueprint import Blueprint
 from ..models.corpus import Corpus
 from ..models.design import build_coder
+from ..models.layers import dropout_from
 from ..models.linear import LinearCoder
-from ..models.mtcnn import Batch, ConvolutionalCoder
-from ..models.scores import cross_entropy
 from ..privacy.clipping import ClippedSum
 from ..privacy.counts import count_labels, count_patients, count_words
-from ..privacy.gradients import RecordGradients, with_opacus
+from ..privacy.deep_gradients import DeepGradients
 from ..privacy.linear_gradients import LinearGradients
 from ..privacy.plan import Statistic
 from ..privacy.randomness import Keys, Stream, system_key
-from ..records.patients import Grouping, Indices, Patients
+from ..records.patients import Grouping, Patients
 from ..study.schema import Study
 
 
@@ -45,10 +42,12 @@ class Holdings(Protocol):
 class Reports:
     """Labelled reports, held for one study."""
 
-    def __init__(self, study: Study, patients: Patients, device: torch.device) -> None:
+    def __init__(
+        self, study: Study, patients: Patients, device: torch.device, cache: Path | None = None
+    ) -> None:
         self.study, self.patients, self.device = study, patients, device
         self.grouping = patients.grouping
-        self.corpus = Corpus(study, patients.texts)
+        self.corpus = Corpus(study, patients.texts, cache)
         self._latest: tuple[tuple[str, Keys], Gradients] | None = None
 
     def count(self, statistic: Statistic) -> ClippedSum:
@@ -69,26 +68,4 @@ class Reports:
         coder = build_coder(self.study, Blueprint.model_validate_json(blueprint)).to(self.device)
         if isinstance(coder, LinearCoder):
             return LinearGradients(coder, self.corpus, self.patients)
-        stream = Stream(keys())
-        examples = _TokenExamples(
-            coder,
-            self.corpus,
-            lengths=coder.measure(self.corpus),
-            labels=torch.from_numpy(self.patients.labels),
-            coins=lambda: stream.coins(coder.features, probability=1 - coder.settings.dropout),
-        )
-        return RecordGradients(with_opacus(coder, cross_entropy), examples, self.grouping)
-
-
-@dataclass(frozen=True)
-class _TokenExamples:
-    coder: ConvolutionalCoder
-    corpus: Corpus
-    lengths: Indices
-    labels: Tensor
-    coins: Callable[[], np.ndarray]
-
-    def __getitem__(self, record: int) -> tuple[Batch, Tensor]:
-        tokens = self.coder.encode(self.corpus, record, int(self.lengths[record]))
-        kept = torch.from_numpy(self.coins()) / (1 - self.coder.settings.dropout)
-        return Batch(tokens, kept), self.labels[record]
+        return DeepGradients(coder, self.corpus, self.patients, dropout_from(Stream(keys()).take))

@@ -22,6 +22,7 @@ from .rehearsal import rehearse
 from .rounds import Engagement
 from .store import read_snapshot, recover_imports, study_cohorts
 from .studies import Case
+from .workspace import Workspace
 
 _logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class DurableRegistry:
         self.identity = home.identity
         self._home, self._device = home, choose_device(device)
         self._outbox = home.subfolder("outbox")
+        self._workspace = Workspace(home)
         self._held: tuple[tuple[str, str], Engagement] | None = None
 
     def head(self) -> Head:
@@ -65,12 +67,16 @@ class DurableRegistry:
                 studies.close(home, case, "withdrawn", Refusal.RESTORED, by=_POLICY)
         _logger.warning("This ledger is an old copy. What it forgot is charged to every cohort.")
 
-    def consider(self, inquiry: Inquiry) -> bool:
+    def consider(self, inquiry: Inquiry, frozen: NDArray | None) -> bool:
         home, proposal = self._home, inquiry.text
         if proposal is not None and studies.find(home, inquiry.proposal) is None:
             if proposal.digest != inquiry.proposal:
                 raise Refused(Refusal.MALFORMED)
-            studies.receive(home, proposal)
+            self._workspace.receive(proposal, frozen)
+            try:
+                studies.receive(home, proposal)
+            finally:
+                self._workspace.tidy()
             _logger.info(f"{proposal.name} is proposed. See `epsilo registry approve`.")
         case = self._open_case(inquiry.proposal)
         if home.ledger.has_begun(case.digest):
@@ -153,6 +159,7 @@ class DurableRegistry:
         if self._held and self._held[0][0] == ending.proposal:
             self._held = None
         self._tidy_outbox()
+        self._workspace.tidy()
 
     def _open_case(self, proposal: str) -> Case:
         if (case := studies.find(self._home, proposal)) is None:
@@ -177,7 +184,8 @@ class DurableRegistry:
                 key=self.identity.split_key,
                 held_back=case.proposal.plan.held_back,
             )
-            holdings = Reports(case.study, patients, self._device)
+            cache = self._workspace.cache(case.digest, len(patients.labels))
+            holdings = Reports(self._workspace.complete(case), patients, self._device, cache)
             engagement = Engagement(
                 identity=self.identity, proposal=case.proposal, holdings=holdings, parts=parts
             )

@@ -4,7 +4,8 @@ import numpy as np
 import polars as pl
 import torch
 
-from ..models.design import require_portable, sketch_blueprint
+from ..models.design import require_usable, sketch_blueprint
+from ..privacy.deep_gradients import DeepGradients
 from ..privacy.plan import Plan
 from ..records.patients import group_by_patient
 from ..study.schema import Study
@@ -15,7 +16,7 @@ _WORDS = 20_000  # as many as any coder reads
 
 def rehearse(study: Study, plan: Plan, device: torch.device) -> None:
     """Raise whatever training would."""
-    require_portable(study)
+    require_usable(study)
     texts = pl.Series(["carcinoma of the left lung " * (_WORDS // 5), "benign", "no tumor seen"])
     labels = np.zeros((len(texts), len(study.tasks)), dtype=np.int64)
     patients = group_by_patient(pl.Series(["a", "a", "b"]), texts, labels)[0]
@@ -26,3 +27,5 @@ def rehearse(study: Study, plan: Plan, device: torch.device) -> None:
         else:
             source = reports.count(statistic)
         source(np.arange(len(patients.grouping)), bound=release.bound)
+        if isinstance(source, DeepGradients) and source.fault:
+            raise source.fault

@@ -6,6 +6,7 @@ in the cohort of their first import, remembered under a keyed hash of their iden
 
 import hashlib
 import json
+import shutil
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -157,6 +158,8 @@ def remove_patient(home: RegistryHome, identifier: str) -> int:
             elif (theirs := stems(_read(path, [_PATIENT])[_PATIENT])[0] == wanted).any():
                 _write(_read(path).filter(~theirs), path, _read_about(path))
                 removed += int(theirs.sum())
+        for cache in home.subfolder("cache").iterdir():
+            shutil.rmtree(cache)
         home["removals"] = str(int(home["removals"]) + 1)  # a running service drops what it holds
     if not removed:
         raise EpsiloError(f"No record belongs to patient {identifier!r}. Check the identifier.")

@@ -14,6 +14,7 @@ from scipy.special import ndtri
 
 from ..records.patients import Indices
 from ..records.words import BUCKETS
+from ..study.coders import Transformer
 from ..study.frozen import Frozen
 from ..study.schema import MAX_CODES, Study
 from .glossary import Glossary, read_glossaries
@@ -78,7 +79,7 @@ def draw_blueprint(study: Study, labels: Noised, words: Noised | None) -> Bluepr
         kept = _choose_codes(Noised(counts, labels.deviation), glossary)
         codes.append({names[i]: max(float(counts[i]), rare) for i in kept})
         described.append(glossary.profiles[kept].indices)
-    if words is None:
+    if words is None or isinstance(study.model, Transformer):
         return Blueprint(codes=tuple(codes), rare=rare)
 
     room = MAX_WORD_WEIGHTS // sum(map(len, codes))

@@ -1,11 +1,16 @@
 """Texts in the forms that the coders read. Each form is made once, when it is first needed."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from ..records.words import Bags, Tokens, bag_words, hash_words
+from ..records.writing import replacing
 from ..study.schema import Study
 from .glossary import Matches, read_glossaries
 from .subwords import cut_subwords
@@ -15,6 +20,9 @@ from .subwords import cut_subwords
 class Corpus:
     study: Study
     texts: pl.Series
+    folder: Path | None = None
+    """Where to keep what is slow to make, for the next process that reads these very texts."""
+    _kept: dict[str, NDArray] = field(default_factory=dict)
 
     @cached_property
     def words(self) -> Tokens:
@@ -32,4 +40,23 @@ class Corpus:
     @cached_property
     def subwords(self) -> Tokens:
         """As the study's public tokenizer cuts them."""
-        return cut_subwords(self.study.attachments.tokenizer or "", self.texts)
+        cut = cache(lambda: cut_subwords(self.study.attachments.tokenizer or "", self.texts))
+        return Tokens(
+            self._keep("ids", lambda: cut().ids), self._keep("starts", lambda: cut().starts)
+        )
+
+    def keep_vectors(self, width: int) -> NDArray[np.float32]:
+        """Return a place for what a frozen encoder makes of each text. It starts as zeros."""
+        return self._keep("vectors", lambda: np.zeros((len(self.subwords), width), np.float32))
+
+    def _keep(self, name: str, make: Callable[[], NDArray]) -> NDArray:
+        if name not in self._kept and self.folder is None:
+            self._kept[name] = make()
+        elif name not in self._kept and self.folder is not None:
+            if not (path := self.folder / f"{name}.npy").exists():
+                with replacing(path) as draft:
+                    draft.touch(0o600)
+                    with draft.open("wb") as file:
+                        np.save(file, make())
+            self._kept[name] = np.asarray(np.load(path, mmap_mode="r+"))
+        return self._kept[name]

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 
 import torch
 
-from ..study.coders import MTCNN
+from ..study.coders import MTCNN, HiSAN, Linear, Transformer
 from ..study.errors import EpsiloError
 from ..study.schema import Study
 from .blueprint import MAX_WORD_WEIGHTS, Blueprint, Noised, draw_blueprint
+from .deep import DeepCoder, Lexicon
 from .glossary import read_glossaries
+from .hisan import AttentionCoder
 from .linear import LinearCoder
 from .mtcnn import ConvolutionalCoder
-from .weights import Weights, count_weights, read_weights
+from .transformer import TransformerCoder
+from .weights import Weights, read_weights
 
-Coder = LinearCoder | ConvolutionalCoder
+Coder = LinearCoder | DeepCoder
 
 MAX_WEIGHTS = 2**28
 _SKETCHED_CODES = 256  # for each task
@@ -31,8 +34,14 @@ class Pace:
     """The standard deviation of the noise that may build up in a weight."""
 
 
-LINEAR_PACE = Pace(longest_step=105.0, tolerated_noise=1.7)
-CONVOLUTIONAL_PACE = Pace(longest_step=5.0, tolerated_noise=0.6)
+PACES = {
+    "linear": Pace(longest_step=105.0, tolerated_noise=1.7),
+    "mtcnn": Pace(longest_step=5.0, tolerated_noise=0.6),
+    "hisan": Pace(longest_step=2.0, tolerated_noise=0.1),
+    "head": Pace(longest_step=5.0, tolerated_noise=0.5),
+    "lora": Pace(longest_step=2.0, tolerated_noise=0.1),
+    "all": Pace(longest_step=0.5, tolerated_noise=0.01),
+}
 GENERAL_PACE = Pace(longest_step=3.0, tolerated_noise=0.3)
 """For a module that we know nothing about."""
 
@@ -48,45 +57,58 @@ class Design:
 
 
 def build_coder(study: Study, blueprint: Blueprint) -> Coder:
-    if isinstance(study.model, MTCNN):
-        return ConvolutionalCoder(study, study.model, blueprint)
-    return LinearCoder(study, blueprint)
+    match study.model:
+        case Linear():
+            return LinearCoder(study, blueprint)
+        case MTCNN():
+            return ConvolutionalCoder(study, study.model, blueprint)
+        case HiSAN():
+            return AttentionCoder(study, study.model, blueprint)
+        case Transformer():
+            return TransformerCoder(study, study.model, blueprint)
 
 
 def design_coder(study: Study, counts: Mapping[str, Noised], *, seed: int) -> Design:
     blueprint = draw_blueprint(study, counts["labels"], counts.get("words"))
     with seeded(seed):
-        return design_from(blueprint, build_coder(study, blueprint))
+        return design_from(study, blueprint, build_coder(study, blueprint))
 
 
-def design_from(blueprint: Blueprint, coder: Coder) -> Design:
-    pace = LINEAR_PACE if isinstance(coder, LinearCoder) else CONVOLUTIONAL_PACE
+def design_from(study: Study, blueprint: Blueprint, coder: Coder) -> Design:
+    model = study.model
+    pace = PACES[model.train if isinstance(model, Transformer) else model.kind]
     return Design(blueprint.model_dump_json(), read_weights(coder), pace)
 
 
 def sketch_blueprint(study: Study) -> Blueprint:
     """Return a blueprint about as large as the study's could be, before anything is counted."""
     codes = [task.code_list.codes[:_SKETCHED_CODES] for task in study.tasks.values()]
-    words = min(study.model.words, MAX_WORD_WEIGHTS // sum(map(len, codes)))
+    words = min(getattr(study.model, "words", 0), MAX_WORD_WEIGHTS // sum(map(len, codes)))
     return Blueprint(
         codes=tuple(dict.fromkeys(kept, 1.0) for kept in codes),
         counted=dict.fromkeys(range(words), 0.5),
     )
 
 
-def require_portable(study: Study) -> None:
-    """Refuse a model whose weights might not fit in one message. A linear one always does."""
-    if isinstance(model := study.model, MTCNN):
+def require_usable(study: Study) -> None:
+    """Refuse a model that might not fit in one message, or whose encoder cannot be relied on."""
+    if isinstance(study.model, Linear):
+        return
+    try:
         with torch.device("meta"):
-            sketched = count_weights(build_coder(study, sketch_blueprint(study)))
+            sketch = build_coder(study.with_weights(None), sketch_blueprint(study))
+        assert isinstance(sketch, DeepCoder)
         codes = sum(len(task.code_list.codes) for task in study.tasks.values())
-        heads = codes * (model.filters * len(model.widths) + 1)
-        described = sum(len(set(g.profiles.indices)) for g in read_glossaries(study))
-        if (most := sketched + heads + described * model.embedding) > MAX_WEIGHTS:
-            raise EpsiloError(
-                f"model: It may have {most:,} weights, and the most is {MAX_WEIGHTS:,}. Lower its "
-                "embedding, filters or words."
-            )
+        most = sum(p.numel() for p in sketch.parameters()) + codes * (sketch.heads.in_features + 1)
+        if isinstance(lexicon := getattr(sketch, "lexicon", None), Lexicon):
+            described = sum(len(set(g.profiles.indices)) for g in read_glossaries(study))
+            most += described * lexicon.embedding_dim
+        if most > MAX_WEIGHTS:
+            raise ValueError(f"It may have {most:,} weights, and the most is {MAX_WEIGHTS:,}")
+        if isinstance(study.model, Transformer):
+            TransformerCoder(study, study.model, sketch_blueprint(study)).require_sound()
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise EpsiloError(f"model: {error}. Choose a smaller model or chunk.") from error
 
 
 @contextmanager

@@ -8,6 +8,10 @@ from .card import Ancestor
 from .design import Design, design_from
 from .saved import load_model
 
+# These change no weight's meaning. What a name or a path stands for is among the attachments.
+_MAY_DIFFER = {"start", "words", "dropout", "max_tokens", "precision"}
+_MAY_DIFFER |= {"tokenizer", "embeddings", "encoder"}
+
 
 @dataclass(frozen=True)
 class Inheritance:
@@ -36,7 +40,7 @@ def inherit(study: Study) -> Inheritance | None:
         cohorts=parent.study.data.cohorts,
     )
     return Inheritance(
-        design_from(parent.blueprint, parent.coder),
+        design_from(study, parent.blueprint, parent.coder),
         (ancestor, *provenance.ancestors),
         is_protected=provenance.kind == "federated",
     )
@@ -45,6 +49,6 @@ def inherit(study: Study) -> Inheritance | None:
 def _shape(study: Study) -> object:
     return (
         [(name, task.codes) for name, task in study.tasks.items()],
-        study.model.model_dump(exclude={"start", "words", "tokenizer", "dropout", "max_tokens"}),
-        study.attachments,
+        study.model.model_dump(exclude=_MAY_DIFFER),
+        study.attachments.model_dump(),
     )

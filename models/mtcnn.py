@@ -1,98 +1,133 @@
-"""The multi-task convolutional coder (MT-CNN) of Alawad and others, 2020."""
+"""The multi-task convolutional coder (MT-CNN) of Alawad and others, 2020.
+
+No convolution is run. Each distinct token is multiplied by the filters once, and a window's value
+is a sum of those products. After the maximum, only one window of each filter has a gradient.
+"""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..records.patients import Indices
-from ..records.words import BUCKETS, Tokens
 from ..study.coders import MTCNN
 from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
-from .scores import Scores
-from .subwords import load_tokenizer
+from .deep import DeepCoder, Lexicon, Reader
+from .layers import Dropout, multiply
 
-PADDING = -1
-_LENGTH_STEP = 64
-_RECORDS_AT_ONCE = 16
+_SEATS = 128
 
 
-class Batch(NamedTuple):
-    tokens: Tensor
-    """[records, length]: rows of the embedding, then `PADDING`."""
-    kept: Tensor
-    """[records, features]: what dropout multiplies each feature by.
-
-    It is an input, because torch's own generator is too weak to hide which patient got which mask.
-    """
-
-
-class ConvolutionalCoder(nn.Module):
-    kept_codes: Tensor
+class ConvolutionalCoder(DeepCoder):
+    owners: Tensor
+    """[taps × filters]: the feature that each row of `filters` belongs to."""
 
     def __init__(self, study: Study, settings: MTCNN, blueprint: Blueprint) -> None:
-        super().__init__()
-        self.settings = settings
-        self.features = settings.filters * len(settings.widths)
-        if (tokenizer := study.attachments.tokenizer) is None:
-            self._rows = np.zeros(BUCKETS, dtype=np.int64)  # row 0 is for any other word
-            self._rows[list(blueprint.words)] = np.arange(len(blueprint.words)) + 1
-        else:
-            self._rows = np.arange(load_tokenizer(tokenizer).get_vocab_size())
-        kept = blueprint.locate_codes(study)
-        self.sizes = [len(codes) for codes in kept]
-        self.register_buffer("kept_codes", torch.from_numpy(np.concatenate(kept)), persistent=False)
-
-        self.embedding = nn.Embedding(int(self._rows.max()) + 1, settings.embedding)
-        self.convolutions = nn.ModuleList(
-            nn.Conv1d(settings.embedding, settings.filters, width) for width in settings.widths
-        )
-        self.heads = nn.Linear(self.features, sum(self.sizes))
-        counts = [count for codes in blueprint.codes for count in codes.values()]
-        with torch.no_grad():
-            self.embedding.weight.mul_(1 / math.sqrt(settings.embedding))
-            self.heads.bias.copy_(torch.tensor(counts).log())
-
-    def measure(self, corpus: Corpus) -> Indices:
-        """Return the length that each record is padded to: one of a few, whatever its batch."""
-        lengths = np.diff(_tokens(corpus).starts).clip(min=1)
-        return (-(-lengths // _LENGTH_STEP) * _LENGTH_STEP).clip(max=self.settings.max_tokens)
-
-    def encode(self, corpus: Corpus, record: int, length: int) -> Tensor:
-        rows = torch.from_numpy(self._rows[_tokens(corpus)[record][:length]])
-        return nn.functional.pad(rows, (0, length - len(rows)), value=PADDING)
-
-    def score(self, corpus: Corpus) -> Iterator[tuple[Indices, list[Scores]]]:
-        """Yield every record's scores, with no dropout, a batch at a time."""
-        lengths, device = self.measure(corpus), self.kept_codes.device
-        order = np.argsort(lengths, kind="stable")
-        for start in range(0, len(order), _RECORDS_AT_ONCE):
-            records = order[start : start + _RECORDS_AT_ONCE]
-            longest = int(lengths[records].max())
-            tokens = [self.encode(corpus, record, longest) for record in records]
-            kept = torch.ones(len(records), self.features, device=device)
-            yield records, self(Batch(torch.stack(tokens).to(device), kept))
-
-    def forward(self, batch: Batch) -> list[Scores]:
-        embedded = self.embedding(batch.tokens.clamp(min=0)).transpose(1, 2)
-        pooled = []
-        for width, convolution in zip(self.settings.widths, self.convolutions, strict=True):
-            touches_padding = batch.tokens[:, None, width - 1 :] == PADDING
-            windows = convolution(embedded).masked_fill(touches_padding, 0)
-            pooled.append(windows.max(dim=2).values.relu())
-        logits = self.heads(torch.cat(pooled, dim=1) * batch.kept)
-        return [
-            Scores(codes.expand(len(logits), -1), own)
-            for codes, own in zip(
-                self.kept_codes.split(self.sizes), logits.split(self.sizes, dim=1), strict=True
-            )
+        features = settings.filters * len(settings.widths)
+        super().__init__(study, settings, blueprint, features)
+        self.settings, self.lexicon = settings, Lexicon(study, settings, blueprint)
+        size, embedding = settings.filters, self.lexicon.embedding_dim
+        # A tap is one place in a window of one width. Each has a row for each filter.
+        taps = [
+            torch.empty(width * size, embedding).uniform_(-1, 1) / math.sqrt(width * embedding)
+            for width in settings.widths
         ]
+        self.filters = nn.Parameter(torch.cat(taps))
+        self.biases = nn.Parameter(torch.zeros(features))
+        owners = np.repeat(np.arange(features).reshape(-1, size), settings.widths, axis=0)
+        self.register_buffer("owners", torch.from_numpy(owners.ravel()), persistent=False)
+
+    def prepare(self, corpus: Corpus, records: Indices) -> Reader:
+        texts = {record: self.lexicon.look_up(corpus, record) for record in records.tolist()}
+        present = np.zeros(self.lexicon.num_embeddings, dtype=bool)
+        for text in texts.values():
+            present[text] = True
+        products, places = self._multiply_tokens(present)
+
+        def read(record: int, dropout: Dropout) -> Tensor:
+            tokens = torch.from_numpy(texts[record]).to(places.device)
+            peaks, winners = self._search(tokens, products, places[tokens])
+            peaks = _Peaks.apply(self.lexicon.weight, self.filters, peaks, winners, self.owners)
+            return dropout((peaks + self.biases).relu(), self.settings.dropout)
+
+        return read
+
+    @torch.no_grad()
+    def _multiply_tokens(self, present: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return [places × taps, filters] products, and the place of each token that is present.
+
+        A token always has the same seat in a block of the same shape, so the others in its block
+        cannot change how it is rounded.
+        """
+        seated = np.pad(present, (0, -len(present) % _SEATS)).reshape(-1, _SEATS)
+        places = ((seated.cumsum(axis=0) - 1) * _SEATS + np.arange(_SEATS)).ravel()
+        tokens = np.zeros((seated.sum(axis=0).max(), _SEATS), dtype=np.int64)
+        tokens.flat[places[seated.ravel()]] = np.flatnonzero(seated)
+        device, products = self.filters.device, self.filters.new_empty(0)
+        with self.mixed_precision():
+            for number, block in enumerate(torch.from_numpy(tokens).to(device)):
+                product = multiply(self.lexicon(block), self.filters)
+                if number == 0:
+                    products = product.new_empty(len(tokens), *product.shape)
+                products[number] = product
+        return products.view(-1, self.settings.filters), torch.from_numpy(places).to(device)
+
+    def _search(self, tokens: Tensor, products: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each feature's maximum, and for each row of `filters` the token that it met."""
+        size, taps, first = self.settings.filters, sum(self.settings.widths), 0
+        peaks, winners = [], []
+        for width in self.settings.widths:
+            offsets = torch.arange(width, device=tokens.device)
+            if len(tokens) < width:
+                peaks.append(self.biases.new_full((size,), -math.inf))
+                winners.append(tokens.new_zeros(width * size))
+            else:
+                rows = places.unfold(0, width, 1) * taps + (offsets + first)
+                windows = nn.functional.embedding_bag(rows, products, mode="sum")
+                # Pooling with the channels last is five times as fast as `max`.
+                image = windows[None, :, None].permute(0, 3, 1, 2)
+                peak, start = nn.functional.max_pool2d(image, (len(rows), 1), return_indices=True)
+                peaks.append(peak.flatten().float())
+                winners.append(tokens[start.flatten() + offsets[:, None]].flatten())
+            first += width
+        return torch.cat(peaks), torch.cat(winners)
 
 
-def _tokens(corpus: Corpus) -> Tokens:
-    return corpus.words if corpus.study.attachments.tokenizer is None else corpus.subwords
+class _Peaks(torch.autograd.Function):
+    """Gives maxima that were found without autograd their gradients, as sparse rows."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, embedding: Tensor, filters: Tensor, peaks: Tensor, winners: Tensor, owners: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(embedding, filters, winners, owners)
+        return peaks.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        embedding, filters, winners, owners = ctx.saved_tensors
+        by_row = gradients[0][owners]
+        rows = by_row.nonzero()[:, 0]
+        weights, met = by_row[rows], winners[rows]
+        of_filters = embedding.index_select(0, met).mul_(weights[:, None])
+        met, order = met.sort(stable=True)
+        tokens, counts = met.unique_consecutive(return_counts=True)
+        of_tokens = nn.functional.embedding_bag(
+            rows[order],
+            filters.detach(),
+            counts.cumsum(dim=0) - counts,
+            mode="sum",
+            per_sample_weights=weights[order],
+        )
+        pieces = (tokens, of_tokens, embedding), (rows, of_filters, filters)
+        sparse = [
+            torch.sparse_coo_tensor(
+                where[None], values, whole.shape, check_invariants=False, is_coalesced=True
+            )
+            for where, values, whole in pieces
+        ]
+        return *sparse, None, None, None

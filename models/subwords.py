@@ -18,6 +18,14 @@ def load_tokenizer(definition: str) -> Tokenizer:
     return tokenizer
 
 
+def find_markers(definition: str) -> tuple[list[int], list[int]]:
+    """Return what the tokenizer puts before and after a text, such as [CLS] and [SEP]."""
+    encoding = load_tokenizer(definition).encode("a")
+    first = encoding.special_tokens_mask.index(0)
+    added = list(zip(encoding.ids, encoding.special_tokens_mask, strict=True))
+    return encoding.ids[:first], [token for token, special in added[first:] if special]
+
+
 def cut_subwords(definition: str, texts: pl.Series) -> Tokens:
     tokenizer = load_tokenizer(definition)
     size = tokenizer.get_vocab_size()

@@ -8,7 +8,7 @@ from functools import lru_cache
 from dp_accounting import get_sigma_gaussian
 from scipy.optimize import brentq
 
-from ..study.coders import MTCNN
+from ..study.coders import name_tokenizer
 from ..study.errors import EpsiloError
 from ..study.schema import Privacy, StudyFile, Training
 from ..study.validation import validate
@@ -36,7 +36,7 @@ def plan_study(study: StudyFile) -> Plan:
     counts = [PATIENTS]
     if study.model.start is None:  # an earlier model brings its codes and words
         counts.append(Count("labels", bound=math.sqrt(len(study.tasks)), share=0.15))
-        if not (isinstance(study.model, MTCNN) and study.model.tokenizer):
+        if name_tokenizer(study.model) is None:
             counts.append(Count("words", bound=1.0, share=0.07))
     return calibrate(study.privacy, study.training, tuple(counts))
 

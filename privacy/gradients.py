@@ -1,9 +1,7 @@
 """The clipped sum of any module's gradients, from one explicit gradient for each record.
 
-At a registry each record is computed alone. How a matrix product rounds depends on a row's place in
-its batch, and so on who else was sampled. Weights that cancel, or a near-tied maximum, can turn
-that rounding into another gradient altogether. Only a simulation, which chooses its own weights,
-may batch records here.
+This is for a researcher's own module in simulation. It batches records, which a registry must not
+do with weights that another chose; `models/deep.py` says why.
 """
 
 import warnings
@@ -48,7 +46,7 @@ class Backward:
     limit: int
 
 
-def with_opacus(model: nn.Module, loss: Loss, *, batched: bool = False) -> Backward:
+def with_opacus(model: nn.Module, loss: Loss) -> Backward:
     """Use Opacus's hooks, which stay on `model`. Check a stranger's module with `vet` first."""
     from opacus import GradSampleModule  # it takes seconds to load, and not every model needs it
 
@@ -62,7 +60,7 @@ def with_opacus(model: nn.Module, loss: Loss, *, batched: bool = False) -> Backw
         return [sample.reshape(len(sample), -1) for sample in samples]
 
     fits = _GRADIENT_BYTES // (4 * count_weights(model))
-    return Backward(model, rows, limit=min(max(fits, 1), _LARGEST_BATCH) if batched else 1)
+    return Backward(model, rows, limit=min(max(fits, 1), _LARGEST_BATCH))
 
 
 def with_autograd(model: nn.Module, loss: Loss) -> Backward:

@@ -24,8 +24,7 @@ def vet(model: nn.Module, loss: Loss, examples: Examples, records: Indices) -> B
         raise EpsiloError("The model has no trainable parameter.")
     _refuse_shared_state(copy.deepcopy(model).train(), loss, examples, records[:1])
     agrees = shape_of(examples, records) and _opacus_agrees(model, loss, examples, records)
-    model.train()
-    return with_opacus(model, loss, batched=True) if agrees else with_autograd(model, loss)
+    return (with_opacus if agrees else with_autograd)(model.train(), loss)
 
 
 def _refuse_shared_state(model: nn.Module, loss: Loss, examples: Examples, record: Indices) -> None:

@@ -46,7 +46,7 @@ class Header(Frozen):
     kind: str = Field(pattern=r"^[a-z.]{1,40}$")
     error: str | None = Field(default=None, max_length=200)
     body: int = Field(default=0, ge=0)
-    dtype: Literal["<f4", "<u4", "<u8"] | None = None
+    dtype: Literal["<f4", "<u4", "<u8", "|u1"] | None = None
     array: int = Field(default=0, ge=0)
 
 

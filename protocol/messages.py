@@ -14,7 +14,7 @@ from ..study.schema import MAX_REGISTRIES, Name, Study
 from .flower import Array, ArrayRecord, ConfigRecord, RecordDict
 from .identity import Digest, Identity, Label, Member, Signature, digest
 
-DTYPES = ("<f4", "<u4", "<u8")
+DTYPES = ("<f4", "<u4", "<u8", "|u1")
 
 M = TypeVar("M", bound=Frozen)
 

@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ..models.blueprint import Noised
 from ..privacy.aggregation import aggregate
 from ..privacy.noise import Lattice
 from ..privacy.policy import Refusal
 from ..protocol.flower import Array, Grid
-from ..protocol.messages import Ending, Inquiry, Round
+from ..protocol.messages import Ending, Inquiry, Round, to_array
 from .courier import Courier, Response
 from .job import Job, Progress, StudyFailed
 
@@ -57,7 +59,9 @@ class Federation:
                 elif response.verdict == Refusal.UNKNOWN_PLAN and name in untold:
                     untold.remove(name)
                     whole = Inquiry(proposal=self._proposal.digest, text=self._proposal)
-                    self._courier.send([name], whole)
+                    frozen = self._job.frozen
+                    array = None if frozen is None else to_array(np.frombuffer(frozen, np.uint8))
+                    self._courier.send([name], whole, array)
                 else:
                     raise StudyFailed(f"{name} refused: {response.verdict}.")
 

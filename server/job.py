@@ -66,5 +66,7 @@ class Job:
     training: Training
     design: Callable[[Mapping[str, Noised]], Design]
     journal: Journal
+    frozen: bytes | None = None
+    """Public weights that are not trained. Each registry gets them once, with the proposal."""
     deadline: float = float("inf")
     keys: Keys = system_key

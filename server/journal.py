@@ -18,6 +18,7 @@ from ..models.saved import assemble_model
 from ..privacy.accounting import state_guarantee
 from ..protocol.messages import Proposal, Reply, Request, Round
 from ..records.writing import replacing
+from ..study.coders import has_frozen_weights
 from . import studies
 from .descent import Descent
 from .home import CoordinatorHome
@@ -43,7 +44,9 @@ class DurableJournal:
         self._checkpoint = self._folder / "checkpoint.safetensors"
         self._proposal = Proposal.model_validate_json((self._folder / "proposal.json").read_bytes())
         assert self._proposal.study is not None
-        self._study = study = self._proposal.study
+        public = self._folder / studies.PUBLIC_WEIGHTS
+        weights = public.read_bytes() if public.exists() else None
+        self._study = study = self._proposal.study.with_weights(weights)
         start = None if study.model.start is None else str(self._folder / "start")
         self._inheritance = inherit(study.starting_from(start))
         self._reported: tuple[Progress | None, float] = None, 0.0
@@ -54,6 +57,9 @@ class DurableJournal:
             training=self._study.training,
             design=self._design,
             journal=self,
+            frozen=self._study.attachments.weights
+            if has_frozen_weights(self._study.model)
+            else None,
             deadline=self._study.federation.deadline,
         )
 

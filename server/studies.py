@@ -15,6 +15,7 @@ from ..study.errors import EpsiloError, suggest
 from .home import CoordinatorHome
 
 OPEN = ("proposed", "queued", "running")
+PUBLIC_WEIGHTS = "public.safetensors"
 
 
 @dataclass(frozen=True)

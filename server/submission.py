@@ -5,7 +5,7 @@ import secrets
 import shutil
 from pathlib import Path
 
-from ..models.design import require_portable
+from ..models.design import require_usable
 from ..models.inheritance import inherit
 from ..privacy.calibration import plan_study
 from ..protocol.frames import MAX_REQUEST_BODY
@@ -17,7 +17,7 @@ from ..study.loading import load_study
 from ..study.schema import Study
 from .home import CoordinatorHome
 from .members import enrolled
-from .studies import OPEN, list_studies, study_folder
+from .studies import OPEN, PUBLIC_WEIGHTS, list_studies, study_folder
 
 
 def submit(home: CoordinatorHome, study: Study | str | Path, *, by: str | None = None) -> Proposal:
@@ -26,7 +26,7 @@ def submit(home: CoordinatorHome, study: Study | str | Path, *, by: str | None =
     if math.isinf(study.privacy.epsilon):
         raise EpsiloError("privacy.epsilon: No registry trains without noise. Give a finite value.")
     roster = _choose_roster(study, {member.name: member for member in enrolled(home).values()})
-    require_portable(study)
+    require_usable(study)
     sent = study
     if inheritance := inherit(study):
         if not inheritance.is_protected:
@@ -51,6 +51,8 @@ def submit(home: CoordinatorHome, study: Study | str | Path, *, by: str | None =
             raise EpsiloError(f"{study.name} is already under way. Cancel it, or rename this one.")
         (folder := study_folder(home, proposal.digest)).mkdir(0o700)
         write_private(folder / "proposal.json", text)
+        if study.attachments.weights is not None:
+            write_private(folder / PUBLIC_WEIGHTS, study.attachments.weights)
         if study.model.start is not None:
             shutil.copytree(study.model.start, folder / "start")
         home.database.run(

@@ -14,7 +14,7 @@ from ..evaluation.prediction import choose_codes
 from ..models.blueprint import Noised
 from ..models.card import Provenance
 from ..models.corpus import Corpus
-from ..models.design import Design, design_coder
+from ..models.design import Design, design_coder, require_usable
 from ..models.inheritance import inherit
 from ..models.saved import assemble_coder, assemble_model
 from ..models.weights import choose_device
@@ -71,6 +71,7 @@ def sweep(
     if out is not None:
         require_unused(out := Path(out))
     chosen = choose_device(device)
+    require_usable(study)
     training = _read(train, study, registry_column, registries, required=True)
     if test is None:
         testing, scored_on = _hold_back(training, study), "held-back patients"

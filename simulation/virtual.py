@@ -68,7 +68,7 @@ class VirtualRegistry:
     def compare(self, witness: Reply) -> None:
         pass
 
-    def consider(self, inquiry: Inquiry) -> bool:
+    def consider(self, inquiry: Inquiry, frozen: NDArray | None) -> bool:
         return True
 
     def release(self, round: Round, weights: NDArray | None) -> Share:

@@ -1,12 +1,14 @@
 """Reads a study file and attaches what it points to."""
 
+import hashlib
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from .coders import MTCNN, Attachments
+from .coders import Attachments, Settings, Transformer, name_tokenizer
 from .codes import CodeList, UnreadableCode
+from .encoders import fetch_encoder
 from .errors import EpsiloError
 from .schema import Study, StudyFile
 from .tables import read_table
@@ -56,11 +58,28 @@ def _attach(study: StudyFile, path: Path) -> Attachments:
                 descriptions[name] = _read_descriptions(file, task.code_list)
             except EpsiloError as error:
                 raise EpsiloError(f"{path}: tasks.{name}.descriptions: {error}") from None
-    tokenizer = study.model.tokenizer if isinstance(study.model, MTCNN) else None
-    return Attachments(
-        descriptions=descriptions,
-        tokenizer=None if tokenizer is None else _fetch_tokenizer(tokenizer, path),
-    )
+    return validate(Attachments, {"descriptions": descriptions} | _fetch(study.model, path))
+
+
+def _fetch(model: Settings, path: Path) -> dict[str, Any]:
+    """Return the public tokenizer, encoder and weights that the model names."""
+    if (name := name_tokenizer(model)) is None:
+        return {}
+    key = "encoder" if isinstance(model, Transformer) else "embeddings"
+    key = key if getattr(model, key) else "tokenizer"
+    try:
+        fetched = {"tokenizer": fetch_tokenizer(name, path.parent)}
+        if key == "tokenizer":
+            return fetched
+        encoder, weights = fetch_encoder(name, path.parent, embeddings_only=key == "embeddings")
+    except Exception as error:  # the hub, its HTTP client and the parsers share no error type
+        cause = str(error).split("\n")[0][:200] or type(error).__name__
+        raise EpsiloError(
+            f"{path}: model.{key}: Cannot load {name!r} ({cause}). Give a model's name on the "
+            "Hugging Face hub, or a folder with its tokenizer.json and safetensors weights."
+        ) from error
+    sha256 = hashlib.sha256(weights).hexdigest()
+    return fetched | {"encoder": encoder, "weights": weights, "weights_sha256": sha256}
 
 
 def _read_descriptions(path: Path, codes: CodeList) -> dict[str, tuple[str, ...]]:
@@ -79,14 +98,3 @@ def _read_descriptions(path: Path, codes: CodeList) -> dict[str, tuple[str, ...]
             "and their wording under 'label'."
         )
     return {code: tuple(labels) for code, labels in wordings.items()}
-
-
-def _fetch_tokenizer(name: str, study: Path) -> str:
-    try:
-        return fetch_tokenizer(name, study.parent)
-    except Exception as error:  # the hub, its HTTP client and the parser share no error type
-        cause = error if type(error) is ValueError else type(error).__name__
-        raise EpsiloError(
-            f"{study}: model.tokenizer: Cannot load {name!r} ({cause}). Give a model's name on "
-            "the Hugging Face hub, or a folder that holds a tokenizer.json."
-        ) from error

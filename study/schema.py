@@ -164,3 +164,7 @@ class Study(StudyFile):
 
     def starting_from(self, start: str | None) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update={"start": start})})
+
+    def with_weights(self, weights: bytes | None) -> Self:
+        attachments = self.attachments.model_copy(update={"weights": weights})
+        return self.model_copy(update={"attachments": attachments})

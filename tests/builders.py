@@ -21,7 +21,12 @@ from epsilo.study.tables import Table
 
 CPU = torch.device("cpu")
 TINY_CNN = {"kind": "mtcnn", "embedding": 8, "filters": 6, "max_tokens": 128, "dropout": 0}
-MODELS = {"linear": {"words": 150}, "mtcnn": TINY_CNN | {"words": 150}}
+TINY_HISAN = {"kind": "hisan", "embedding": 8, "heads": 2, "head_width": 4, "max_tokens": 128}
+MODELS = {
+    "linear": {"words": 150},
+    "mtcnn": TINY_CNN | {"words": 150},
+    "hisan": TINY_HISAN | {"words": 150, "dropout": 0},
+}
 
 
 def make_study(**tables):

@@ -263,7 +263,5 @@ def test_199_and_200_patients_get_the_same_noise_on_every_weight():
         request = round_of(engagement.proposal, "gradients", weights, blueprint=wide)
         share = engagement.release(request, weights, charge=lambda share: share)
         # At zero weights no embedding row has a gradient, so this is noise alone.
-        rows = Lattice.of(plan, release, registries=1).decode(share)[
-            : model.embedding.weight.numel()
-        ]
+        rows = Lattice.of(plan, release, registries=1).decode(share)[: model.lexicon.weight.numel()]
         assert rows.std() == pytest.approx(release.noise_multiplier * release.bound, rel=0.02)

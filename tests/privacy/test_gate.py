@@ -134,6 +134,12 @@ def test_nothing_outside_the_plan_is_released(statistic, round):
         open_gate(make_plan("local", local_steps=2, steps=6)).release(statistic, round, nothing)
 
 
+def test_a_local_step_starts_from_the_noised_sum():
+    seen, plan = [], make_plan("local", local_steps=2, steps=2)
+    open_gate(plan).release("gradients", 0, nothing, seen.append)
+    assert [noised.std() for noised in seen] == [pytest.approx(2, rel=0.01)]
+
+
 def test_each_local_step_gets_its_own_noise():
     assert release(make_plan("local", local_steps=4, steps=4)).std() == pytest.approx(4, rel=0.01)
 

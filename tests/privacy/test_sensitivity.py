@@ -85,8 +85,9 @@ def test_a_patient_who_shifts_the_others_in_their_batch_changes_none_of_them(fil
     for side in sides:
         source = gradients_at(side, blueprint, WEIGHTS["ordinary"])
         with torch.no_grad():
-            for parameter in source.model.convolutions.parameters():
-                parameter[half : 2 * half] = parameter[:half]
+            taps = source.model.filters.view(-1, filters, model["embedding"])
+            for twins in taps, source.model.biases.view(-1, filters):
+                twins[:, half : 2 * half] = twins[:, :half]
             heads = source.model.heads.weight.view(codes, -1, filters)
             heads[..., half : 2 * half] = -heads[..., :half].mul_(1e9)
         sums.append(source(everyone(side), bound=1))
@@ -111,7 +112,9 @@ def one_patient_at_a_time(model, study, reports, bound):
         labels = torch.from_numpy(alone.patients.labels).to(trainable(model)[0].device)
         losses = [cross_entropy(scores, labels[rows]) for rows, scores in model.score(alone.corpus)]
         pieces = torch.autograd.grad(torch.cat(losses).mean(), trainable(model))
-        gradient = torch.cat([piece.flatten() for piece in pieces]).double().cpu().numpy()
+        gradient = (
+            torch.cat([piece.to_dense().flatten() for piece in pieces]).double().cpu().numpy()
+        )
         total += gradient * min(1, bound * (1 - MARGIN) / (np.linalg.norm(gradient) + 1e-300))
     return total
 

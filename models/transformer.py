@@ -1,0 +1,121 @@
+"""A coder on any Hugging Face text encoder: frozen, with low-rank adapters, or fully trained."""
+
+import math
+from functools import partial
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..records.patients import Indices
+from ..study.coders import Transformer
+from ..study.encoders import make_encoder
+from ..study.schema import Study
+from .blueprint import Blueprint
+from .corpus import Corpus
+from .deep import DeepCoder, Reader
+from .layers import Dense, Dropout
+from .subwords import find_markers, load_tokenizer
+
+_TOKENS_AT_ONCE = 2048
+VECTOR_LENGTH = 8.0  # the longer, the more of a clipped gradient goes to the heads
+# What the attention's query and value layers are called, in one family or another.
+_ADAPTED = {"query", "value", "q", "v", "q_lin", "v_lin", "q_proj", "v_proj", "Wqkv"}
+_ADAPTED |= {"query_proj", "value_proj"}
+
+
+class TransformerCoder(DeepCoder):
+    """A report is cut into chunks of equal length. Its vector is the mean over all its tokens."""
+
+    def __init__(self, study: Study, settings: Transformer, blueprint: Blueprint) -> None:
+        encoder = make_encoder(study.attachments.encoder or "")
+        super().__init__(study, settings, blueprint, encoder.config.hidden_size)
+        nn.init.zeros_(self.heads.weight)
+        if study.attachments.weights is not None:
+            encoder.load_state_dict(safetensors.torch.load(study.attachments.weights), assign=True)
+        self.settings = settings
+        self.encoder = encoder.requires_grad_(settings.train == "all").eval()  # so no dropout
+        _fit_out(encoder, settings)
+        self._opening, self._closing = find_markers(tokenizer := study.attachments.tokenizer or "")
+        self._vocabulary = load_tokenizer(tokenizer).get_vocab_size()
+
+    def prepare(self, corpus: Corpus, records: Indices) -> Reader:
+        if self.settings.train != "head":
+            return lambda record, dropout: self.read(corpus.subwords[record])
+        vectors = corpus.keep_vectors(self.heads.in_features)
+
+        def recall(record: int, dropout: Dropout) -> Tensor:
+            if not vectors[record].any():
+                vectors[record] = self.read(corpus.subwords[record]).cpu()
+            return torch.tensor(vectors[record], device=self.kept_codes.device)
+
+        return recall
+
+    def read(self, tokens: np.ndarray) -> Tensor:
+        ids, masks = self.cut(tokens)
+        step = max(1, _TOKENS_AT_ONCE // ids.shape[1])
+        # A long report keeps no activations, and computes them again for its gradient.
+        again = len(ids) > step and torch.is_grad_enabled()
+        add_up = partial(checkpoint, self._add_up, use_reentrant=False) if again else self._add_up
+        sums: list = [
+            add_up(*part) for part in zip(ids.split(step), masks.split(step), strict=True)
+        ]
+        return VECTOR_LENGTH * nn.functional.normalize(torch.stack(sums).sum(dim=0), dim=0)
+
+    def _add_up(self, ids: Tensor, masks: Tensor) -> Tensor:
+        with self.mixed_precision():
+            states = self.encoder(input_ids=ids, attention_mask=masks).last_hidden_state
+        return masks.flatten().float() @ states[:, : ids.shape[1]].flatten(0, 1).float()
+
+    def cut(self, tokens: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return [chunks, length] ids, and a mask of those that are not padding."""
+        config, tokens = self.encoder.config, tokens[: self.max_tokens]
+        room = self.settings.chunk - len(self._opening) - len(self._closing)
+        chunks = np.array_split(tokens, max(1, math.ceil(len(tokens) / room)))
+        chunks = [[*self._opening, *chunk.tolist(), *self._closing] for chunk in chunks]
+        length = max(1, len(chunks[0]))
+        if getattr(config, "attention_type", None) == "block_sparse":
+            # Given less, BigBird would switch to full attention, for all later reports too.
+            length = max(length, (5 + 2 * config.num_random_blocks) * config.block_size + 1)
+        device, padding = self.kept_codes.device, config.pad_token_id or 0
+        ids = torch.tensor([c + [padding] * (length - len(c)) for c in chunks], device=device)
+        lengths = torch.tensor([len(chunk) for chunk in chunks], device=device)
+        return ids, (torch.arange(length, device=device) < lengths[:, None]).long()
+
+    @torch.no_grad()
+    def require_sound(self) -> None:
+        """Raise unless the encoder reads any chunk, and remembers nothing of those that it read."""
+        tokens = np.resize(np.arange(self._vocabulary)[::-1], self.settings.chunk)
+        room = self.settings.chunk - len(self._opening) - len(self._closing)
+        before = self.read(tokens[: room // 2])
+        for length in room, 0, 1:
+            self.read(tokens[:length])
+        if not torch.equal(before, self.read(tokens[: room // 2])):
+            raise ValueError("What it makes of one report depends on those before it")
+
+
+class LowRank(Dense):
+    """A frozen layer, with a trainable change of low rank (Hu and others, 2021)."""
+
+    def add_adapter(self, rank: int) -> None:
+        self.down = nn.Parameter(torch.randn(rank, self.in_features) / math.sqrt(self.in_features))
+        self.up = nn.Parameter(torch.zeros(self.out_features, rank))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) + input @ self.down.T @ self.up.T
+
+
+def _fit_out(encoder: nn.Module, settings: Transformer) -> None:
+    for parent in list(encoder.modules()):
+        for name, layer in list(parent.named_children()):
+            if type(layer) is nn.Embedding:
+                layer.sparse = layer is encoder.get_input_embeddings()  # pyright: ignore[reportCallIssue]
+            elif type(layer) is nn.Linear and settings.train == "lora" and name in _ADAPTED:
+                setattr(parent, name, adapted := LowRank.adopt(layer))
+                adapted.add_adapter(settings.rank)
+            elif type(layer) is nn.Linear:
+                setattr(parent, name, Dense.adopt(layer))
+    if settings.train == "lora" and not any(p.requires_grad for p in encoder.parameters()):
+        raise ValueError("It has no query or value layer to adapt")
