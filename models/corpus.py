@@ -6,9 +6,9 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
+from ..records.texts import Texts
 from ..records.words import Bags, Tokens, bag_words, hash_words
 from ..records.writing import replacing
 from ..study.schema import Study
@@ -19,7 +19,7 @@ from .subwords import cut_subwords
 @dataclass(frozen=True)
 class Corpus:
     study: Study
-    texts: pl.Series
+    texts: Texts
     folder: Path | None = None
     """Where to keep what is slow to make, for the next process that reads these very texts."""
     _kept: dict[str, NDArray] = field(default_factory=dict)

@@ -3,11 +3,11 @@
 from functools import lru_cache
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from ..records.words import Tokens, split_texts
+from ..records.texts import Texts, split_texts
+from ..records.words import Tokens
 
 
 @lru_cache(maxsize=2)
@@ -26,7 +26,7 @@ def find_markers(definition: str) -> tuple[list[int], list[int]]:
     return encoding.ids[:first], [token for token, special in added[first:] if special]
 
 
-def cut_subwords(definition: str, texts: pl.Series) -> Tokens:
+def cut_subwords(definition: str, texts: Texts) -> Tokens:
     tokenizer = load_tokenizer(definition)
     size = tokenizer.get_vocab_size()
     cut = (ids for piece in split_texts(texts) for ids in _encode(tokenizer, piece.to_list()))

@@ -7,6 +7,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from .texts import Texts
+
 Indices = NDArray[np.int64]
 
 MISSING = -1
@@ -57,7 +59,7 @@ class Patients:
     """Labelled reports, with each patient's records side by side."""
 
     grouping: Grouping
-    texts: pl.Series
+    texts: Texts
     labels: Indices
     """[records, tasks]: a position in the task's code list, `MISSING` or `UNREADABLE`."""
 
@@ -68,7 +70,7 @@ class Patients:
 
 
 def group_by_patient(
-    identifiers: pl.Series, texts: pl.Series, labels: Indices
+    identifiers: pl.Series, texts: Texts, labels: Indices
 ) -> tuple[Patients, Indices]:
     """Return the records as patients, and the position in the input of each grouped record."""
     grouping, order = Grouping.of(identifiers)

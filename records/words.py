@@ -10,9 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array
 
+from .masking import change_beyond_ascii
 from .patients import Indices
+from .texts import TEXTS_AT_ONCE, Texts, encode_texts, split_texts
 
 BUCKET_BITS = 18
 BUCKETS = 2**BUCKET_BITS
@@ -21,7 +23,13 @@ _STEM = 7  # letters: `prostate` meets `prostatic`, in any language that inflect
 _HEADING = "diagnosis"
 _HALF_PROMINENCE = 35  # words
 _DISTANCE_BITS = 20
-_TEXTS_AT_ONCE = 4096
+_MOST_MENTIONS = 2**16 - 1
+
+# A stem is a number whose bytes are its letters. These keep the first none, one, two... of them.
+_FIRST_BYTES = np.array([256**count - 1 for count in range(_STEM + 1)], dtype=np.uint64)
+_BEYOND_ASCII = np.uint64(0x80808080_80808080)
+_WIDE_SEPARATOR = r"[^\p{L}\p{N}\x00-\x7f]"
+_WORD_BYTES = bytes(b if b > 127 else ord(chr(b).lower()) * chr(b).isalnum() for b in range(256))
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,8 @@ class Tokens:
 
     def pieces(self) -> Iterator[tuple[slice, "Tokens"]]:
         """Yield the texts a few thousand at a time, and always at least one piece."""
-        for first in range(0, max(1, len(self)), _TEXTS_AT_ONCE):
-            starts = self.starts[first : first + _TEXTS_AT_ONCE + 1]
+        for first in range(0, max(1, len(self)), TEXTS_AT_ONCE):
+            starts = self.starts[first : first + TEXTS_AT_ONCE + 1]
             piece = Tokens(self.ids[starts[0] : starts[-1]], starts - starts[0])
             yield slice(first, first + len(piece)), piece
 
@@ -61,53 +69,81 @@ class Bags:
     """The distinct words of each text, as two matrices [texts, BUCKETS] with the same entries."""
 
     mentions: csr_array
+    """Whole numbers of 16 bits."""
     prominence: csr_array
     """From 1 for a word that opens the text or follows `diagnosis`, toward 0 further on."""
 
 
-def split_texts(texts: pl.Series) -> Iterator[pl.Series]:
-    return (texts.slice(first, _TEXTS_AT_ONCE) for first in range(0, len(texts), _TEXTS_AT_ONCE))
-
-
-def hash_words(texts: pl.Series) -> Tokens:
+def hash_words(texts: Texts) -> Tokens:
     """Return each text's words, which are runs of letters and digits, as bucket numbers."""
-    ids, lengths = [], []
+    ids, lengths = bytearray(), []  # it grows in place, where joining arrays takes twice the room
     for piece in split_texts(texts):
-        by_text = piece.str.normalize("NFKC").str.to_lowercase().str.extract_all(r"[\p{L}\p{N}]+")
-        words = by_text.explode(empty_as_null=False)
-        distinct = words.unique()
-        buckets = [_hash(word) for word in distinct]
-        ids.append(words.replace_strict(distinct, buckets).cast(pl.Int32).to_numpy())
-        lengths.append(by_text.list.len().cast(pl.Int64).to_numpy())
-    return Tokens.join(ids, lengths)
+        stems, counts = _find_stems(piece)
+        ids += _hash(stems).tobytes()
+        lengths.append(counts)
+    return Tokens(np.frombuffer(ids, np.int32), np.cumsum(np.concatenate([[0], *lengths])))
 
 
-def _hash(word: str) -> int:
-    return zlib.crc32(word[:_STEM].encode()) % BUCKETS
+def _find_stems(texts: pl.Series) -> tuple[NDArray[np.uint64], Indices]:
+    """Return every word's stem, and how many each text has, without making a string of each."""
+    texts = change_beyond_ascii(
+        texts, lambda wide: wide.str.to_lowercase().str.replace_all(_WIDE_SEPARATOR, " ")
+    )
+    content, bounds = encode_texts(texts + " ")
+    content = content.translate(_WORD_BYTES) + bytes(8)
+    inside = np.frombuffer(content, np.uint8) != 0
+    edges = np.flatnonzero(np.diff(inside, prepend=False))
+    starts, ends = edges[::2], edges[1::2]
+    eights = np.ndarray(len(content) - 7, "<u8", content, strides=1)  # one starts at every byte
+    stems = eights[starts] & _FIRST_BYTES[np.minimum(ends - starts, _STEM)]
+    wide = np.flatnonzero(stems & _BEYOND_ASCII)  # whose letters take several bytes
+    stems[wide] = [
+        zlib.crc32(content[start:end].decode()[:_STEM].encode())
+        for start, end in zip(starts[wide].tolist(), ends[wide].tolist(), strict=True)
+    ]
+    return stems, np.diff(np.searchsorted(starts, bounds))
+
+
+def _hash(stems: NDArray[np.uint64]) -> NDArray[np.int32]:
+    """Multiply, fold and multiply, so that every letter has a say in the top bits."""
+    mixed = stems * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> 32
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    return (mixed >> 64 - BUCKET_BITS).astype(np.int32)
 
 
 def bag_words(words: Tokens) -> Bags:
-    pieces = [_bag_piece(piece) for _, piece in words.pieces()]
-    return Bags(
-        csr_array(vstack([piece.mentions for piece in pieces])),
-        csr_array(vstack([piece.prominence for piece in pieces])),
-    )
+    # Room that is never written to takes no memory.
+    arrays = [np.empty(len(words.ids), kind) for kind in (np.int32, np.uint16, np.float32)]
+    starts = np.zeros(len(words) + 1, np.int32 if len(words.ids) < 2**31 else np.int64)
+    for rows, piece in words.pieces():
+        own_starts, *entries = _bag_piece(piece)
+        starts[rows.start : rows.stop + 1] = starts[rows.start] + own_starts
+        for array, values in zip(arrays, entries, strict=True):
+            array[starts[rows.start] : starts[rows.stop]] = values
+    buckets, *values = (array[: starts[-1]] for array in arrays)
+    return Bags(*(csr_array((own, buckets, starts), (len(words), BUCKETS)) for own in values))
 
 
-def _bag_piece(words: Tokens) -> Bags:
-    texts, places = words.owners(), np.arange(len(words.ids))
-    anchors = np.where(words.ids == _hash(_HEADING), places, words.starts[texts])
-    distances = np.minimum(places - np.maximum.accumulate(anchors), 2**_DISTANCE_BITS - 1)
+def _bag_piece(words: Tokens) -> tuple[NDArray, NDArray, NDArray, NDArray]:
+    """Return where each text's entries start, and their buckets, mentions and prominence."""
+    count = len(words.ids)
+    headings = np.flatnonzero(words.ids == _HEADING_BUCKET)
+    anchors = np.sort(np.concatenate([words.starts, headings]))
+    distances = np.arange(count) - np.repeat(anchors[:-1], np.diff(anchors))
     # One sort brings a text's mentions of a word together, the most prominent first.
-    keys = np.sort((texts << BUCKET_BITS | words.ids) << _DISTANCE_BITS | distances)
-    firsts = np.flatnonzero(np.diff(keys >> _DISTANCE_BITS, prepend=-1))
-    entries, nearest = np.divmod(keys[firsts], 2**_DISTANCE_BITS)
-    starts = np.searchsorted(entries, np.arange(len(words) + 1) << BUCKET_BITS).astype(np.int32)
-    buckets = (entries % BUCKETS).astype(np.int32)
-
-    def matrix(values: NDArray) -> csr_array:
-        return csr_array((values.astype(np.float32), buckets, starts), (len(words), BUCKETS))
-
-    return Bags(
-        matrix(np.diff(firsts, append=len(keys))), matrix(1 / (1 + nearest / _HALF_PROMINENCE))
+    keys = (words.owners() << BUCKET_BITS | words.ids) << _DISTANCE_BITS
+    keys |= np.minimum(distances, 2**_DISTANCE_BITS - 1)
+    keys.sort()
+    entries = keys >> _DISTANCE_BITS
+    firsts = np.flatnonzero(np.r_[count > 0, entries[1:] != entries[:-1]])
+    nearest = (keys[firsts] & 2**_DISTANCE_BITS - 1).astype(np.float32)
+    return (
+        np.searchsorted(firsts, words.starts),
+        entries[firsts] & BUCKETS - 1,
+        np.minimum(np.diff(firsts, append=count), _MOST_MENTIONS),
+        1 / (1 + nearest / _HALF_PROMINENCE),
     )
+
+
+_HEADING_BUCKET = hash_words(pl.Series([_HEADING])).ids[0]

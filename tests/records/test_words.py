@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 from epsilo.records.words import BUCKETS, bag_words, hash_words
 
 FRAGMENTS = ["Diagnosis", "diagnostic", "prostate", "PROSTATIC", "é", "e\u0301", "\ufb01", "乳腺"]
-TEXTS = st.lists(st.sampled_from([*FRAGMENTS, "8500", *"   \n_/-"]), max_size=25).map("".join)
+TEXTS = st.lists(st.sampled_from([*FRAGMENTS, "8500", *"   \n_/°\0"]), max_size=25).map("".join)
 
 
 def bucket(word):
-    return zlib.crc32(word[:7].encode()) % 2**18
+    stem = word[:7].encode()
+    mixed = int.from_bytes(stem, "little") if stem.isascii() else zlib.crc32(stem)
+    mixed = mixed * 0x9E3779B97F4A7C15 % 2**64
+    return (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64 >> 46
 
 
 def plain_words(text):
@@ -65,3 +68,12 @@ def test_bags_do_not_depend_on_where_a_long_file_is_cut():
 
 def test_words_meet_whatever_their_case_and_ending():
     assert len(set(hash_words(pl.Series(["prostate PROSTATIC Prostatectomy"])).ids)) == 1
+
+
+def test_similar_words_share_buckets_no_more_than_by_chance():
+    count = len(set(hash_words(pl.Series([f"cd{n}" for n in range(50_000)])).ids))
+    assert count == pytest.approx(BUCKETS * (1 - (1 - 1 / BUCKETS) ** 50_000), rel=0.01)
+
+
+def test_a_count_too_large_to_hold_stays_large():
+    assert bag_words(hash_words(pl.Series(["a " * 2**16]))).mentions.data.tolist() == [2**16 - 1]
