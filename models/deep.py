@@ -6,7 +6,8 @@ there; weights that cancel, or a near-tied maximum, can turn that into another g
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -20,13 +21,21 @@ from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
 from .layers import Dropout, no_dropout
+from .pieces import Piece
 from .scores import Scores
 from .subwords import load_tokenizer
 
 RECORDS_AT_ONCE = 1024
 
-Reader = Callable[[int, Dropout], Tensor]
-"""Returns a record's vector, to the last bit the same whichever others it was prepared with."""
+
+class Reading(NamedTuple):
+    vector: Tensor
+    complete: Callable[[Sequence[Piece]], Sequence[Piece]] = list
+    """Takes what autograd finds of a gradient, and fills in what it could not see."""
+
+
+Reader = Callable[[int, Dropout], Reading]
+"""Reads a record, to the last bit the same whichever others it was prepared with."""
 
 
 class DeepCoder(nn.Module):
@@ -64,7 +73,7 @@ class DeepCoder(nn.Module):
         for start in range(0, len(corpus.texts), RECORDS_AT_ONCE):
             records = np.arange(start, min(start + RECORDS_AT_ONCE, len(corpus.texts)))
             read = self.prepare(corpus, records)
-            vectors = [read(record, no_dropout) for record in records.tolist()]
+            vectors = [read(record, no_dropout).vector for record in records.tolist()]
             yield records, self.classify(torch.stack(vectors))
 
 

@@ -11,7 +11,7 @@ from ..study.coders import HiSAN
 from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
-from .deep import DeepCoder, Lexicon, Reader
+from .deep import DeepCoder, Lexicon, Reader, Reading
 from .layers import Dense, Dropout
 
 
@@ -26,7 +26,8 @@ class AttentionCoder(DeepCoder):
         self.lines = Block(features, settings)
 
     def prepare(self, corpus: Corpus, records: Indices) -> Reader:
-        return lambda record, dropout: self._read(self.lexicon.look_up(corpus, record), dropout)
+        look_up = self.lexicon.look_up
+        return lambda record, dropout: Reading(self._read(look_up(corpus, record), dropout))
 
     def _read(self, tokens: Indices, dropout: Dropout) -> Tensor:
         device, line = self.kept_codes.device, self.settings.line
@@ -65,9 +66,14 @@ class Block(nn.Module):
             for part in rows
         )
         padding = torch.where(places < 0, -math.inf, 0).to(keys.dtype).repeat(heads, 1)[:, None]
-        attention = padding.baddbmm(queries, keys.mT, alpha=width**-0.5).softmax(dim=2)
+        attention = _softmax(padding.baddbmm(queries, keys.mT, alpha=width**-0.5))
         # The pooled sum is linear in the attended values, so they need never be formed.
         appeal = values.view(heads, -1, width) @ self.target[..., None]
         pooling = padding.baddbmm(appeal.view(-1, 1, members), attention.mT, alpha=width**-0.5)
-        pooled = pooling.softmax(dim=2) @ attention @ values
+        pooled = _softmax(pooling) @ attention @ values
         return pooled.view(heads, groups, width).transpose(0, 1).flatten(1)
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """Over the last axis, which if shorter than the CPU's vectors is ten times faster up front."""
+    return scores.movedim(-1, 0).softmax(dim=0).movedim(0, -1).contiguous()

@@ -8,7 +8,6 @@ parameters, so a larger scale gives a weight more of each patient's bounded grad
 """
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,6 +22,7 @@ from .blueprint import Blueprint
 from .corpus import Corpus
 from .glossary import KINDS, NO_CODE, read_glossaries
 from .scores import Scores
+from .weights import to_tensor
 
 _WORD_SCALE, _DESCRIBED_BOOST = 0.7, 3.5
 _CONTEXT_SCALE, _BIAS_SCALE, _EVIDENCE_SCALE = 0.4, 0.15, 0.3
@@ -138,12 +138,7 @@ class LinearCoder(nn.Module):
 
     def place(self, array: np.ndarray | csr_array) -> Tensor:
         """Return `array` as a tensor on this coder's device."""
-        if isinstance(array, np.ndarray):
-            return torch.from_numpy(array).to(self.priors.device)
-        rows = csr_array(array.sorted_indices())
-        starts, columns, values = map(self.place, (rows.indptr, rows.indices, rows.data))
-        with warnings.catch_warnings(action="ignore"):  # torch calls its sparse rows "beta"
-            return torch.sparse_csr_tensor(starts, columns, values, rows.shape)
+        return to_tensor(array, self.priors.device)
 
     def forward(self, batch: Batch) -> list[Scores]:
         return self.read(batch)[0]

@@ -5,7 +5,8 @@ is a sum of those products. After the maximum, only one window of each filter ha
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,16 +17,14 @@ from ..study.coders import MTCNN
 from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
-from .deep import DeepCoder, Lexicon, Reader
+from .deep import DeepCoder, Lexicon, Reader, Reading
 from .layers import Dropout, multiply
+from .pieces import Piece, ScaledRows, sum_rows
 
 _SEATS = 128
 
 
 class ConvolutionalCoder(DeepCoder):
-    owners: Tensor
-    """[taps × filters]: the feature that each row of `filters` belongs to."""
-
     def __init__(self, study: Study, settings: MTCNN, blueprint: Blueprint) -> None:
         features = settings.filters * len(settings.widths)
         super().__init__(study, settings, blueprint, features)
@@ -38,26 +37,30 @@ class ConvolutionalCoder(DeepCoder):
         ]
         self.filters = nn.Parameter(torch.cat(taps))
         self.biases = nn.Parameter(torch.zeros(features))
-        owners = np.repeat(np.arange(features).reshape(-1, size), settings.widths, axis=0)
-        self.register_buffer("owners", torch.from_numpy(owners.ravel()), persistent=False)
+        # For each row of `filters`: its feature, and its place in the window.
+        self._owners = np.repeat(np.arange(features).reshape(-1, size), settings.widths, 0).ravel()
+        self._offsets = np.concatenate([np.arange(width) for width in settings.widths]).repeat(size)
 
     def prepare(self, corpus: Corpus, records: Indices) -> Reader:
         texts = {record: self.lexicon.look_up(corpus, record) for record in records.tolist()}
-        present = np.zeros(self.lexicon.num_embeddings, dtype=bool)
+        present = np.arange(self.lexicon.num_embeddings) == 0  # what a missing window meets
         for text in texts.values():
             present[text] = True
         products, places = self._multiply_tokens(present)
 
-        def read(record: int, dropout: Dropout) -> Tensor:
-            tokens = torch.from_numpy(texts[record]).to(places.device)
-            peaks, winners = self._search(tokens, products, places[tokens])
-            peaks = _Peaks.apply(self.lexicon.weight, self.filters, peaks, winners, self.owners)
-            return dropout((peaks + self.biases).relu(), self.settings.dropout)
+        lengths = np.zeros(len(present))
+        vectors = self.lexicon.weight.detach()[np.flatnonzero(present)]
+        lengths[present] = vectors.double().norm(dim=1).cpu()
+
+        def read(record: int, dropout: Dropout) -> Reading:
+            peaks, winners = self._search(texts[record], products, places)
+            vector = dropout((peaks + self.biases).relu(), self.settings.dropout)
+            return Reading(vector, partial(self._complete, winners, lengths))
 
         return read
 
     @torch.no_grad()
-    def _multiply_tokens(self, present: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _multiply_tokens(self, present: np.ndarray) -> tuple[Tensor, Indices]:
         """Return [places × taps, filters] products, and the place of each token that is present.
 
         A token always has the same seat in a block of the same shape, so the others in its block
@@ -74,60 +77,39 @@ class ConvolutionalCoder(DeepCoder):
                 if number == 0:
                     products = product.new_empty(len(tokens), *product.shape)
                 products[number] = product
-        return products.view(-1, self.settings.filters), torch.from_numpy(places).to(device)
+        return products.view(-1, self.settings.filters), places
 
-    def _search(self, tokens: Tensor, products: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    def _search(self, tokens: Indices, products: Tensor, places: Indices) -> tuple[Tensor, Indices]:
         """Return each feature's maximum, and for each row of `filters` the token that it met."""
-        size, taps, first = self.settings.filters, sum(self.settings.widths), 0
-        peaks, winners = [], []
-        for width in self.settings.widths:
-            offsets = torch.arange(width, device=tokens.device)
-            if len(tokens) < width:
-                peaks.append(self.biases.new_full((size,), -math.inf))
-                winners.append(tokens.new_zeros(width * size))
-            else:
-                rows = places.unfold(0, width, 1) * taps + (offsets + first)
-                windows = nn.functional.embedding_bag(rows, products, mode="sum")
+        widths = self.settings.widths
+        firsts = places[tokens] * sum(widths)
+        peaks = self.biases.new_full((len(widths), self.settings.filters), -math.inf)
+        starts = torch.zeros_like(peaks, dtype=torch.int64)
+        for number, width in enumerate(widths):
+            if (count := len(tokens) - width + 1) > 0:
+                rows = np.empty((count, width), dtype=np.int64)
+                for offset in range(width):
+                    rows[:, offset] = firsts[offset : offset + count] + sum(widths[:number], offset)
+                bags = torch.from_numpy(rows).to(products.device)
+                windows = nn.functional.embedding_bag(bags, products, mode="sum")
                 # Pooling with the channels last is five times as fast as `max`.
-                image = windows[None, :, None].permute(0, 3, 1, 2)
-                peak, start = nn.functional.max_pool2d(image, (len(rows), 1), return_indices=True)
-                peaks.append(peak.flatten().float())
-                winners.append(tokens[start.flatten() + offsets[:, None]].flatten())
-            first += width
-        return torch.cat(peaks), torch.cat(winners)
+                image = windows.view(1, count, 1, -1).permute(0, 3, 1, 2)
+                peak, start = nn.functional.max_pool2d(image, (count, 1), return_indices=True)
+                peaks[number], starts[number] = peak.view(-1), start.view(-1)
+        met = starts.view(-1).cpu().numpy()[self._owners] + self._offsets
+        return peaks.view(-1), np.append(tokens, 0).take(met, mode="clip")
 
-
-class _Peaks(torch.autograd.Function):
-    """Gives maxima that were found without autograd their gradients, as sparse rows."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, embedding: Tensor, filters: Tensor, peaks: Tensor, winners: Tensor, owners: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(embedding, filters, winners, owners)
-        return peaks.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        embedding, filters, winners, owners = ctx.saved_tensors
-        by_row = gradients[0][owners]
-        rows = by_row.nonzero()[:, 0]
-        weights, met = by_row[rows], winners[rows]
-        of_filters = embedding.index_select(0, met).mul_(weights[:, None])
-        met, order = met.sort(stable=True)
-        tokens, counts = met.unique_consecutive(return_counts=True)
-        of_tokens = nn.functional.embedding_bag(
-            rows[order],
-            filters.detach(),
-            counts.cumsum(dim=0) - counts,
-            mode="sum",
-            per_sample_weights=weights[order],
-        )
-        pieces = (tokens, of_tokens, embedding), (rows, of_filters, filters)
-        sparse = [
-            torch.sparse_coo_tensor(
-                where[None], values, whole.shape, check_invariants=False, is_coalesced=True
-            )
-            for where, values, whole in pieces
-        ]
-        return *sparse, None, None, None
+    def _complete(
+        self, winners: Indices, lengths: np.ndarray, found: Sequence[Piece]
+    ) -> Sequence[Piece]:
+        """Work out the filters' and the words' gradients. A maximum's is that of its bias."""
+        _, of_biases, *of_heads, _ = found
+        assert isinstance(of_biases, Tensor)
+        words, filters = self.lexicon.weight.detach(), self.filters.detach()
+        scales = of_biases.cpu().numpy()[self._owners]
+        rows = np.flatnonzero(scales)
+        of_filters = ScaledRows(len(filters), rows, scales[rows], winners[rows], words, lengths)
+        met, by_token = np.divmod(np.sort(winners[rows] * len(filters) + rows), len(filters))
+        firsts = np.flatnonzero(np.diff(met, prepend=-1))
+        of_words = sum_rows(len(words), met[firsts], filters, by_token, firsts, scales[by_token])
+        return [of_filters, of_biases, *of_heads, of_words]

@@ -15,7 +15,7 @@ from ..study.encoders import make_encoder
 from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
-from .deep import DeepCoder, Reader
+from .deep import DeepCoder, Reader, Reading
 from .layers import Dense, Dropout
 from .subwords import find_markers, load_tokenizer
 
@@ -43,13 +43,13 @@ class TransformerCoder(DeepCoder):
 
     def prepare(self, corpus: Corpus, records: Indices) -> Reader:
         if self.settings.train != "head":
-            return lambda record, dropout: self.read(corpus.subwords[record])
+            return lambda record, dropout: Reading(self.read(corpus.subwords[record]))
         vectors = corpus.keep_vectors(self.heads.in_features)
 
-        def recall(record: int, dropout: Dropout) -> Tensor:
+        def recall(record: int, dropout: Dropout) -> Reading:
             if not vectors[record].any():
                 vectors[record] = self.read(corpus.subwords[record]).cpu()
-            return torch.tensor(vectors[record], device=self.kept_codes.device)
+            return Reading(torch.tensor(vectors[record], device=self.kept_codes.device))
 
         return recall
 

@@ -1,13 +1,14 @@
 """Secure aggregation: masks that hide each share, and cancel only in the sum of all of them."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from .noise import COORDINATES_AT_ONCE, Share
+from .noise import Share, cut, in_blocks
 from .randomness import Stream
 
 
@@ -24,7 +25,10 @@ def add_masks(
         binding = b"epsilo mask 1" + min(own, peer) + max(own, peer) + request
         agreed = secret.exchange(X25519PublicKey.from_public_bytes(peer))
         stream = Stream(HKDF(SHA256(), 32, salt=None, info=binding).derive(agreed))
-        combine = np.add if own < peer else np.subtract
-        for start in range(0, len(share), COORDINATES_AT_ONCE):
-            piece = share[start : start + COORDINATES_AT_ONCE]
-            combine(piece, np.frombuffer(stream.take(piece.nbytes), share.dtype), out=piece)
+        in_blocks(len(share), stream, partial(_mask, share, np.add if own < peer else np.subtract))
+
+
+def _mask(share: Share, combine: np.ufunc, block: slice, stream: Stream) -> None:
+    for piece in cut(block):
+        values = share[piece]
+        combine(values, np.frombuffer(stream.take(values.nbytes), share.dtype), out=values)

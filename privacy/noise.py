@@ -4,10 +4,13 @@ Rounding after the noise hides the low bits of floating-point arithmetic, and le
 exactly, modulo a power of two.
 """
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from .plan import Plan, Release
@@ -25,8 +28,8 @@ _WIDEST_NOISE = 12  # deviations
 # this fraction of the bound, 2^30 coordinates move it by less than the margin left by clipping.
 _EXACT_STEP = 2.0**-32
 
-COORDINATES_AT_ONCE = 2**15
-"""Pieces of this size stay in the CPU's cache."""
+_BLOCK = 2**20  # masks depend on this, so it is part of the protocol
+_PIECE = 2**15  # stays in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,25 @@ class Lattice:
 def add_noise(total: Vector, *, deviation: float, lattice: Lattice, stream: Stream) -> Share:
     """Return `total` on the lattice, with independent noise in every coordinate."""
     share = np.empty(len(total), dtype=lattice.dtype)
-    for start in range(0, len(total), COORDINATES_AT_ONCE):
-        piece = total[start : start + COORDINATES_AT_ONCE]
-        noised = piece + deviation * stream.normals(len(piece)) if deviation else piece
-        share[start : start + len(piece)] = lattice.encode(noised)
+
+    def fill(block: slice, own: Stream) -> None:
+        for piece in cut(block):
+            values = total[piece]
+            noised = values + deviation * own.normals(len(values)) if deviation else values
+            share[piece] = lattice.encode(noised)
+
+    in_blocks(len(total), stream, fill)
     return share
+
+
+def in_blocks(size: int, stream: Stream, work: Callable[[slice, Stream], None]) -> None:
+    """Work through a long vector on every core. Each block has its own key, drawn from `stream`."""
+    blocks = [slice(start, min(start + _BLOCK, size)) for start in range(0, size, _BLOCK)]
+    streams = [Stream(stream.take(32)) for _ in blocks]
+    with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+        list((pool.map if min(threads, len(blocks)) > 1 else map)(work, blocks, streams))
+
+
+def cut(block: slice) -> Iterator[slice]:
+    for start in range(block.start, block.stop, _PIECE):
+        yield slice(start, min(start + _PIECE, block.stop))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy.linalg.blas import saxpy
 
 from ..models.blueprint import Noised
 from ..models.design import Design
@@ -57,6 +58,7 @@ def begin(
 def advance(descent: Descent, gradient: Noised) -> Descent:
     """Take one step with Nesterov's momentum."""
     step = np.multiply(gradient.values, descent.step_size, dtype=np.float32)
-    velocity = descent.momentum * descent.velocity + step
-    step += descent.momentum * velocity
+    velocity = np.multiply(descent.velocity, descent.momentum)
+    velocity += step
+    saxpy(velocity, step, a=descent.momentum)  # adds to `step` in place
     return replace(descent, weights=np.subtract(descent.weights, step, out=step), velocity=velocity)
