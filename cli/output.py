@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[
+    str, typer.Option(help="auto, cpu, cuda or cuda:N. `registry run` takes a list.")
+]
 
 
 def new_app(help: str = "", example: str = "") -> typer.Typer:

@@ -16,6 +16,7 @@ from ..protocol.home import write_private
 from ..protocol.identity import digest
 from ..protocol.messages import Ending, Head, Inquiry, Reply, Round
 from . import studies
+from .crew import Crew
 from .holdings import Reports
 from .home import RegistryHome
 from .rehearsal import rehearse
@@ -32,7 +33,8 @@ _POLICY = "the policy"
 class DurableRegistry:
     def __init__(self, home: RegistryHome, device: str = "auto") -> None:
         self.identity = home.identity
-        self._home, self._device = home, choose_device(device)
+        self._home = home
+        self._device, *self._others = (choose_device(name.strip()) for name in device.split(","))
         self._outbox = home.subfolder("outbox")
         self._workspace = Workspace(home)
         self._held: tuple[tuple[str, str], Engagement] | None = None
@@ -187,7 +189,10 @@ class DurableRegistry:
             cache = self._workspace.cache(case.digest, len(patients.labels))
             holdings = Reports(self._workspace.complete(case), patients, self._device, cache)
             engagement = Engagement(
-                identity=self.identity, proposal=case.proposal, holdings=holdings, parts=parts
+                identity=self.identity,
+                proposal=case.proposal,
+                holdings=Crew(holdings, self._others) if self._others else holdings,
+                parts=parts,
             )
             self._held = key, engagement
         return self._held[1]

@@ -108,7 +108,7 @@ def require_usable(study: Study) -> None:
         if isinstance(study.model, Transformer):
             TransformerCoder(study, study.model, sketch_blueprint(study)).require_sound()
     except (ValueError, RuntimeError, IndexError) as error:
-        raise EpsiloError(f"model: {error}. Choose a smaller model or chunk.") from error
+        raise EpsiloError(f"model: {error}. Try a smaller model or chunk, or float32.") from error
 
 
 @contextmanager

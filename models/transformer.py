@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -75,10 +76,7 @@ class TransformerCoder(DeepCoder):
         room = self.settings.chunk - len(self._opening) - len(self._closing)
         chunks = np.array_split(tokens, max(1, math.ceil(len(tokens) / room)))
         chunks = [[*self._opening, *chunk.tolist(), *self._closing] for chunk in chunks]
-        length = max(1, len(chunks[0]))
-        if getattr(config, "attention_type", None) == "block_sparse":
-            # Given less, BigBird would switch to full attention, for all later reports too.
-            length = max(length, (5 + 2 * config.num_random_blocks) * config.block_size + 1)
+        length = max(len(chunks[0]), _shortest(config))
         device, padding = self.kept_codes.device, config.pad_token_id or 0
         ids = torch.tensor([c + [padding] * (length - len(c)) for c in chunks], device=device)
         lengths = torch.tensor([len(chunk) for chunk in chunks], device=device)
@@ -89,10 +87,9 @@ class TransformerCoder(DeepCoder):
         """Raise unless the encoder reads any chunk, and remembers nothing of those that it read."""
         tokens = np.resize(np.arange(self._vocabulary)[::-1], self.settings.chunk)
         room = self.settings.chunk - len(self._opening) - len(self._closing)
-        before = self.read(tokens[: room // 2])
-        for length in room, 0, 1:
-            self.read(tokens[:length])
-        if not torch.equal(before, self.read(tokens[: room // 2])):
+        probes = [tokens[:length] for length in (room // 2, room, 0)]
+        before = [self.read(probe) for probe in probes]
+        if not all(map(torch.equal, before, map(self.read, probes))):
             raise ValueError("What it makes of one report depends on those before it")
 
 
@@ -105,6 +102,13 @@ class LowRank(Dense):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input) + input @ self.down.T @ self.up.T
+
+
+def _shortest(config: Any) -> int:
+    """Given fewer tokens, BigBird would switch to full attention, for all later reports too."""
+    if getattr(config, "attention_type", None) == "block_sparse":
+        return (5 + 2 * config.num_random_blocks) * config.block_size + 1
+    return 1
 
 
 def _fit_out(encoder: nn.Module, settings: Transformer) -> None:

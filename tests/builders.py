@@ -19,14 +19,22 @@ from epsilo.simulation.synthetic import describe_codes, generate_reports
 from epsilo.study.schema import Study
 from epsilo.study.tables import Table
 
+from encoders import attach_encoder
+
 CPU = torch.device("cpu")
 TINY_CNN = {"kind": "mtcnn", "embedding": 8, "filters": 6, "max_tokens": 128, "dropout": 0}
 TINY_HISAN = {"kind": "hisan", "embedding": 8, "heads": 2, "head_width": 4, "max_tokens": 128}
+TINY_BERT = {"kind": "transformer", "encoder": "bert", "chunk": 64, "max_tokens": 100}
 MODELS = {
     "linear": {"words": 150},
     "mtcnn": TINY_CNN | {"words": 150},
     "hisan": TINY_HISAN | {"words": 150, "dropout": 0},
+    "head": TINY_BERT,
+    "lora": TINY_BERT | {"train": "lora", "rank": 2},
+    "all": TINY_BERT | {"train": "all"},
+    "big_bird": TINY_BERT | {"train": "all", "encoder": "big_bird"},
 }
+EACH_KIND = ["linear", "mtcnn", "hisan", "lora"]
 
 
 def make_study(**tables):
@@ -48,6 +56,8 @@ def make_study(**tables):
         "privacy": {"epsilon": 3, "delta": 1e-5},
         "attachments": {"descriptions": descriptions},
     }
+    if family := tables.get("model", {}).get("encoder"):
+        defaults["attachments"] |= attach_encoder(family)
     return Study.model_validate(defaults | tables)
 
 

@@ -22,7 +22,7 @@ from epsilo.protocol.messages import Inquiry, Reply, Round, pack_raw, unpack, un
 from epsilo.server.submission import submit
 from epsilo.simulation.virtual import engage, federate, seeded_keys
 
-from builders import MODELS, add_patient, exact_blueprint, hold, make_reports, make_study
+from builders import EACH_KIND, MODELS, add_patient, exact_blueprint, hold, make_reports, make_study
 from federations import Consortium, add, ask, deliver, propose, round_of
 
 MARKER = "Qx7SECRETx7Q"
@@ -224,7 +224,7 @@ def test_masks_change_no_sum(noise):
     np.testing.assert_array_equal(plain.weights, masked.weights)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", EACH_KIND)
 def test_with_the_gates_outputs_held_fixed_the_records_change_nothing(kind, monkeypatch):
     add_noise, seen = gate.add_noise, []
 

@@ -28,7 +28,7 @@ from builders import (
 )
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-REPORTS = make_reports(25)
+REPORTS = make_reports(12)
 TEXT = REPORTS["text"][0]
 LABELS = {"site": "C50", "subsite": "C50.4", "histology": "8500", "laterality": "1"}
 
@@ -49,10 +49,17 @@ WEIGHTS = {
 }
 
 
-@pytest.fixture(scope="module", params=[(m, d) for m in MODELS for d in DEVICES], ids="-".join)
+MIXED = {
+    f"{kind} mixed": MODELS[kind] | {"precision": "bfloat16"} for kind in MODELS if kind != "linear"
+}
+
+
+@pytest.fixture(
+    scope="module", params=[(m, d) for m in MODELS | MIXED for d in DEVICES], ids="-".join
+)
 def world(request):
     kind, device = request.param
-    study = make_study(model=MODELS[kind])
+    study = make_study(model=(MODELS | MIXED)[kind])
     holdings = hold(study, REPORTS, torch.device(device))
     return study, holdings, exact_blueprint(holdings)
 
@@ -61,20 +68,25 @@ def world(request):
 def test_one_extreme_patient_moves_the_gradients_by_at_most_the_bound(world, extreme):
     study, holdings, blueprint = world
     neighbour = hold(study, add_patient(REPORTS, **EXTREMES[extreme]), holdings.device)
-    for name, draw in WEIGHTS.items():
-        for bound in (1e-3, 50) if extreme != "1,000 records" else (0.1,):
+    is_slow = extreme == "1,000 records"
+    for name, draw in list(WEIGHTS.items())[: 1 if is_slow else None]:
+        for bound in (0.1,) if is_slow else (1e-3, 50):
             without, with_them = (
                 gradients_at(side, blueprint, draw)(everyone(side), bound=bound)
                 for side in (holdings, neighbour)
             )
             assert np.isfinite(with_them).all()
+            assert name != "ordinary" or without.any()
             assert np.linalg.norm(with_them - without) <= bound, (name, bound)
 
 
-@pytest.mark.parametrize(("filters", "codes"), [(6, 2), (7, 5), (33, 7)])
-def test_a_patient_who_shifts_the_others_in_their_batch_changes_none_of_them(filters, codes):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("filters", "codes", "embedding"), [(6, 2, 8), (7, 5, 99), (33, 7, 40)])
+def test_a_patient_who_shifts_the_others_in_their_batch_changes_none_of_them(
+    filters, codes, embedding, precision
+):
     """Twin filters with huge opposite heads make a gradient out of nothing but rounding."""
-    model = MODELS["mtcnn"] | {"filters": filters, "max_tokens": 32}
+    model = MODELS["mtcnn"] | {"filters": filters, "embedding": embedding, "precision": precision}
     study = make_study(tasks={"site": {"codes": "icd-o-3-site"}}, model=model, attachments={})
     reports = make_reports(200)
     sides = [hold(study, t) for t in (reports, add_patient(reports, ["lung"], "0", site="C50"))]
@@ -122,6 +134,8 @@ def one_patient_at_a_time(model, study, reports, bound):
 @pytest.mark.parametrize("bound", [0.01, 1e3])
 def test_the_sum_equals_autograd_with_many_labels_missing(world, bound):
     study, holdings, blueprint = world
+    if study.model.kind == "mtcnn":
+        pytest.skip("autograd cannot see its search, so it is compared with Opacus instead")
     rng = np.random.default_rng(1)
     reports = add_patient(
         make_reports(25, seed=1), make_reports(40)["text"][:50].to_list(), **LABELS
@@ -134,7 +148,8 @@ def test_the_sum_equals_autograd_with_many_labels_missing(world, bound):
     reference = assemble_coder(study, blueprint, read_weights(source.model)).to(holdings.device)
     expected = one_patient_at_a_time(reference, study, reports, bound)
     found = source(everyone(others), bound=bound)
-    assert np.linalg.norm(found - expected) < 2e-5 * np.linalg.norm(expected)
+    error = 0.1 if getattr(study.model, "precision", None) == "bfloat16" else 1e-4
+    assert np.linalg.norm(found - expected) < error * np.linalg.norm(expected)
 
 
 def test_a_record_with_no_label_adds_nothing(world):

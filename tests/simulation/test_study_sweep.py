@@ -10,7 +10,7 @@ from epsilo.models.weights import read_weights
 from epsilo.simulation import sweep
 from epsilo.study.errors import EpsiloError
 
-from builders import MODELS, make_reports, make_study
+from builders import EACH_KIND, MODELS, make_reports, make_study
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", EACH_KIND)
 def test_without_noise_six_registries_train_the_pooled_model(run, tmp_path, kind):
     def train(registries):
         out, study = tmp_path / f"of-{registries}", make_study(model=MODELS[kind])
@@ -75,7 +75,7 @@ def test_a_seed_repeats_a_sweep_and_repeats_differ(run):
     assert first[:4] != first[4:]
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", EACH_KIND)
 def test_thirty_patients_who_are_seldom_sampled_finish_at_full_cost(run, kind):
     study = make_study(model=MODELS[kind], training={"rounds": 4, "sampling_rate": 0.01})
     results = run(study, make_reports(30), epsilons=[1], registries=2)
