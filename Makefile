@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint mutations faults bench-accuracy bench-rounds
+.PHONY: demo test lint mutations faults bench bench-accuracy bench-rounds
 
 demo: $(VENV)/installed
 	$(BIN)/epsilo demo
@@ -22,6 +22,10 @@ mutations: $(VENV)/installed-dev
 
 faults: $(VENV)/installed-dev
 	$(BIN)/python tests/fault_run.py --kills 50
+
+bench: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/steps.py "$(EPSILO_DATA)"
+	$(BIN)/python benchmarks/steps.py "$(EPSILO_DATA)" --memory
 
 bench-accuracy: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/accuracy.py "$(EPSILO_DATA)"

@@ -1,13 +1,16 @@
 """Times a private step beside Opacus and plain PyTorch. docs/speed.md has the method."""
 
 import argparse
+import ctypes
+import gc
 import math
 import os
-import resource
+import re
 import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,12 +35,12 @@ from plain_models import make_plain, pad_tokens
 from usual_recipe import MultiTaskLoss
 
 BERT = "tokenizer = 'google-bert/bert-base-uncased'"
-MINILM = "kind = 'transformer', encoder = 'sentence-transformers/all-MiniLM-L6-v2', chunk = 258"
+MINILM = "kind = 'transformer', encoder = 'sentence-transformers/all-MiniLM-L6-v2'"
 MODELS = {
     "mtcnn": (f"kind = 'mtcnn', {BERT}", [1000, 250]),
     "hisan": (f"kind = 'hisan', {BERT}", [1000, 250]),
-    "minilm": (f"{MINILM}, train = 'all'", [256, 64]),
-    "lora": (f"{MINILM}, train = 'lora'", [256, 64]),
+    "minilm": (f"{MINILM}, train = 'all'", [254, 62]),
+    "lora": (f"{MINILM}, train = 'lora'", [254, 62]),
     "linear": ("", [None]),
 }
 STUDY = """
@@ -82,6 +85,7 @@ class Contest:
             if name != "gradients"
         }
         design = design_coder(study, counts, seed=0)
+        self._update = None
         self.source = self.reports.gradients(design.blueprint)
         self.descent = begin(design, counts["patients"], self.plan, study.training, ("a",))
         self.sample, self.is_linear = rng.permutation(everyone)[:256], length is None
@@ -89,27 +93,35 @@ class Contest:
     def ours(self, size):
         """Return the time of a whole step: the gate with its noise, then the optimiser."""
         self._step(self.sample[:8])
-        return min(self._step(np.sort(self.sample[:size])) for _ in range(2))
+        first = self._step(sample := np.sort(self.sample[:size]))
+        return first if first > 5 else self._step(sample)  # a short step is mostly warming up
+
+    def release(self, sample):
+        parts = {"training": sample}
+        gate = Gate(
+            plan=self.plan, registries=1, parts=parts, mask=None, charge=lambda share: share
+        )
+        load_weights(self.source.model, self.descent.weights)
+        return gate.release("gradients", 0, self.source)
 
     def _step(self, sample):
         plan, release = self.plan, self.plan.by_statistic["gradients"]
-        gate = Gate(plan=plan, registries=1, parts={"training": sample}, mask=None, charge=same)
-        self.source(sample[:0], bound=1) if self.is_linear else None  # it forgets its last batch
+        if self.is_linear:
+            self.source(sample[:0], bound=1)  # or it would reuse its last batch's features
         start = clock()
-        load_weights(self.source.model, self.descent.weights)
-        share = gate.release("gradients", 0, self.source)
-        lattice = Lattice.of(plan, release, registries=1)
-        noised = aggregate([share], plan=plan, release=release, lattice=lattice, keys=system_key)
+        lattice, shares = Lattice.of(plan, release, registries=1), [self.release(sample)]
+        noised = aggregate(shares, plan=plan, release=release, lattice=lattice, keys=system_key)
         self.descent = advance(self.descent, noised)
         return clock() - start
 
     def peer(self, mode):
         """Return the time of a step of each of `SIZES`, at the peer's best physical batch."""
-        best = [math.inf]
+        best, self._update = [math.inf], None
         for batch in [64] if self.is_linear else [2, 8, 32, 64]:
-            if (times := self.peer_at(mode, batch))[0] > best[0]:
+            times, before = self.peer_at(mode, batch), best[0]
+            best = min(best, times)
+            if times[0] > 0.95 * before:
                 break
-            best = times
         return best
 
     def peer_at(self, mode, batch):
@@ -154,9 +166,10 @@ class Contest:
             return clock() - start
 
         batches = self._batches(256, batch)
-        take(*batches[0], last=True)
-        first = take(*batches[0], last=False)
-        update = max(0, take(*batches[0], last=True) - first)
+        take(*batches[len(batches) // 2], last=True)
+        if self._update is None:  # the optimiser's cost is the same at any physical batch
+            plain = take(*batches[0], last=False)
+            self._update = max(0, take(*batches[0], last=True) - plain)
         # Time batches from across the lengths, and scale by the tokens in all of them.
         spent = tokens = 0
         for number in np.argsort((np.arange(len(batches)) * 0.618 + 0.5) % 1):
@@ -165,7 +178,7 @@ class Contest:
             if spent > SECONDS:
                 break
         wholes = [sum(inputs.numel() for inputs, _ in self._batches(size, batch)) for size in SIZES]
-        return [spent * whole / tokens + update for whole in wholes]
+        return [spent * whole / tokens + self._update for whole in wholes]
 
     def _batches(self, size, batch):
         coder, corpus, records = self.source.model, self.reports.corpus, self.sample[:size]
@@ -179,17 +192,35 @@ class Contest:
         return [(pad_tokens(coder, corpus, rows).to(self.device), targets) for rows in by_length]
 
 
-def same(share):
-    return share
+def peak_memory(action, device):
+    """Return the most MB that `action` holds beyond what was held before. It needs Linux."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        action()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+    def high_water():
+        return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = high_water()
+    action()
+    return high_water() - before
 
 
-def peak_memory(options, name, batch):
-    """Return the MB that one step adds to a fresh process: ours, or plain at a physical `batch`."""
-    contest = Contest(options, name, MODELS[name][1][0])
-    contest.ours(256) if batch is None else contest.peer_at("plain", batch)
-    if contest.device.type == "cuda":
-        return torch.cuda.max_memory_allocated() / 1e6
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+def compare_memory(options):
+    print("| Model | Epsilo, MB | Plain, one report at once | Plain, eight |")
+    for name in options.models:
+        contest = Contest(options, name, MODELS[name][1][0])
+        contest.peer_at("plain", 1)  # loads the libraries
+        weights = sum(parameter.nbytes for parameter in contest.source.model.parameters()) / 1e6
+        sample = np.sort(contest.sample[: 256 if name == "mtcnn" else 16])
+        ours = weights + peak_memory(partial(contest.release, sample), contest.device)
+        plain = [peak_memory(partial(contest.peer_at, "plain", n), contest.device) for n in (1, 8)]
+        print(f"| {name} | {ours:.0f} | {plain[0]:.0f} | {plain[1]:.0f} |", flush=True)
 
 
 def compare_times(options):
@@ -206,14 +237,17 @@ def compare_times(options):
 
 
 if __name__ == "__main__":
-    if "GLIBC_TUNABLES" not in os.environ:
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": KEEP_MEMORY})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data sets")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--memory", action="store_true", help="compare memory instead of time")
+    options = parser.parse_args()
+    if not options.memory and "GLIBC_TUNABLES" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": KEEP_MEMORY})
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
-        compare_times(parser.parse_args(namespace=argparse.Namespace(scratch=Path(folder))))
+        options.scratch = Path(folder)
+        (compare_memory if options.memory else compare_times)(options)

@@ -132,7 +132,8 @@ def _work(
 
 
 def _join(meeting: str, rank: int, size: int) -> Any:
-    gloo: Any = distributed.ProcessGroupGloo
+    untyped: Any = distributed
+    gloo = untyped.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1")]  # by default, a public address
-    return gloo(distributed.FileStore(str(Path(meeting) / "store"), size), rank, size, options)
+    return gloo(untyped.FileStore(str(Path(meeting) / "store"), size), rank, size, options)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.linalg.blas import saxpy
+import torch
 
 from ..models.blueprint import Noised
 from ..models.design import Design
@@ -60,5 +60,5 @@ def advance(descent: Descent, gradient: Noised) -> Descent:
     step = np.multiply(gradient.values, descent.step_size, dtype=np.float32)
     velocity = np.multiply(descent.velocity, descent.momentum)
     velocity += step
-    saxpy(velocity, step, a=descent.momentum)  # adds to `step` in place
+    torch.from_numpy(step).add_(torch.from_numpy(velocity), alpha=descent.momentum)
     return replace(descent, weights=np.subtract(descent.weights, step, out=step), velocity=velocity)

@@ -11,8 +11,8 @@ from epsilo.models.design import seeded
 from epsilo.study.encoders import fetch_encoder, import_transformers
 from epsilo.study.tokenizers import fetch_tokenizer
 
-WORDS = """[PAD] [UNK] [CLS] [SEP] left right breast lung colon prostate kidney skin carcinoma ductal
-adenocarcinoma cell the of no and in tumor diagnosis , . :"""
+WORDS = """[PAD] [UNK] [CLS] [SEP] left right breast lung colon prostate
+kidney skin carcinoma ductal adenocarcinoma cell the of no and in tumor diagnosis , . :"""
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SHAPE |= {"intermediate_size": 40, "max_position_embeddings": 128, "vocab_size": 30}
 FAMILIES = {"bert": {}, "big_bird": {"block_size": 4, "num_random_blocks": 1}}

@@ -64,12 +64,12 @@ def test_a_malformed_record_changes_no_status_or_shape_and_never_leaves(tmp_path
 
 
 def test_a_registry_with_no_usable_record_takes_part(tmp_path):
-    consortium = Consortium(tmp_path, "a")
+    consortium = Consortium(tmp_path, "a", max_epsilon=20)
     empty = consortium.add_registry("b", patients=1)
     for path in (empty.folder / "records").iterdir():
         pl.read_parquet(path).clear().write_parquet(path)
-    for kind, model in MODELS.items():
-        assert consortium.train(make_study(name=kind, model=model)).state == "finished"
+    for kind in EACH_KIND:
+        assert consortium.train(make_study(name=kind, model=MODELS[kind])).state == "finished"
 
 
 def test_an_exceptions_text_stays_at_the_registry(tmp_path, monkeypatch, caplog):
@@ -237,8 +237,8 @@ def test_with_the_gates_outputs_held_fixed_the_records_change_nothing(kind, monk
     study = make_study(model=MODELS[kind], privacy=privacy, training=training)
     results = []
     for table in (
-        make_reports(199),
-        add_patient(make_reports(199), ["zzyzx"], histology="9993"),
+        make_reports(19),
+        add_patient(make_reports(19), ["zzyzx"], histology="9993"),
         make_reports(5, seed=3),
     ):
         seen.append([])

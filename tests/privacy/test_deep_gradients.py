@@ -130,7 +130,8 @@ model = {"kind": "mtcnn", "embedding": 100, "filters": 30}
 study = make_study(model=model, attachments={"tokenizer": json.dumps(tokenizer)})
 words = np.random.default_rng(0).integers(100_000, size=(256, 200))
 reports = make_reports(256).unique("patient_id")
-holdings = hold(study, reports.with_columns(text=pl.Series(" ".join(f"w{w}" for w in r) for r in words)))
+texts = pl.Series([" ".join(f"w{word}" for word in text) for text in words])
+holdings = hold(study, reports.with_columns(text=texts))
 source = holdings.gradients(exact_blueprint(holdings))
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 assert source(everyone(holdings), bound=1).any()

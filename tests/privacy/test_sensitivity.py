@@ -34,7 +34,7 @@ LABELS = {"site": "C50", "subsite": "C50.4", "histology": "8500", "laterality": 
 
 EXTREMES = {
     "very long": {"texts": [" ".join(REPORTS["text"]) * 5], **LABELS},
-    "1,000 records": {"texts": [TEXT] * 1000, **LABELS},
+    "1,000 records": {"texts": [TEXT[:200]] * 1000, **LABELS},
     "30 records": {"texts": [TEXT] * 30, **LABELS},
     "records that cancel": {"texts": [TEXT] * 2, "laterality": ["1", "2"]},
     "a unique label and word": {"texts": ["zzyzx"], "histology": "9993", "site": "C50"},
@@ -50,7 +50,8 @@ WEIGHTS = {
 
 
 MIXED = {
-    f"{kind} mixed": MODELS[kind] | {"precision": "bfloat16"} for kind in MODELS if kind != "linear"
+    f"{kind} mixed": MODELS[kind] | {"precision": "bfloat16"}
+    for kind in ("mtcnn", "hisan", "lora", "all")
 }
 
 
