@@ -56,14 +56,15 @@ def side_by_side(data, scratch):
     reading = read_records(files[0], study, others=["registry"])
     labels = reading.patients.labels.T
     train = pl.DataFrame(
-        {"registry": reading.others["registry"], "text": reading.patients.texts}
+        {"registry": reading.others["registry"], "text": reading.patients.texts.to_list()}
         | {t: [str(c) if c >= 0 else None for c in labels[i]] for i, t in enumerate(study.tasks)}
     )
     test, rows = read_records(files[1], study).patients, []
+    texts = test.texts.to_list()
     for epsilon in usual_recipe.TUNED:
         for seed in range(3):
             start = time.perf_counter()
-            codes = usual_recipe.train_and_predict(train, test.texts, [*study.tasks], epsilon, seed)
+            codes = usual_recipe.train_and_predict(train, texts, [*study.tasks], epsilon, seed)
             cost = {"epsilon": epsilon, "seconds": time.perf_counter() - start}
             for predicted, truth in zip(codes.values(), test.labels.T, strict=True):
                 rows.append(cost | compare(np.array(predicted, dtype=int), truth))

@@ -1,5 +1,8 @@
 """The commands that work on one machine's own files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,29 +11,59 @@ from typer import Argument, Option
 from .output import Device, Json, new_app, say, say_json, say_table, show_progress
 
 if TYPE_CHECKING:
-    from ..records.reading import Rejection
+    from ..records.sources import Source
     from ..records.summary import Summary
+    from ..study.pieces import Rejection
 
 app = new_app()
 
 StudyPath = Annotated[Path, Argument(metavar="STUDY", help="A study file.")]
-Records = Annotated[Path, Argument(help="A CSV or Parquet file of reports.")]
+Records = Annotated[
+    list[Path], Argument(help="Tables, NAACCR XML or HL7: files, folders or patterns.")
+]
+MappingPath = Annotated[
+    Path | None, Option("--mapping", help="A TOML file that gives your own columns and codes.")
+]
+Linkage = Annotated[
+    Path | None, Option(help="For HL7: a table of each accession's patient_id and labels.")
+]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model's folder.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")]
 
 _SHOWN = 20
+_CAUSES = {
+    "unlinked": "not in the linkage file",
+    "no_patient": "with no patient",
+    "replaced": "replaced by a later one",
+    "filtered": "outside the study's filter",
+    "no_text": "with no text",
+}
+
+
+@contextmanager
+def open_source(
+    paths: list[Path], mapping: Path | None, linkage: Path | None = None
+) -> "Iterator[Source]":
+    """Yield a source that shows its progress as it is read."""
+    from ..records.sources import Source
+
+    source = Source.of(*paths, mapping=mapping, linkage=linkage)
+    with show_progress() as progress:
+        yield replace(source, progress=progress)
 
 
 @app.command(epilog="Example: epsilo check study.toml reports.csv")
 def check(
     study_path: StudyPath,
     records: Records,
+    mapping: MappingPath = None,
+    linkage: Linkage = None,
     delta: Annotated[
         float | None, Option(help="The delta of your policy. By default, the study's.")
     ] = None,
     json: Json = False,
 ) -> None:
-    """Show how a file fits a study, and what the study would cost. Nothing leaves this machine."""
+    """Show how files fit a study, and what the study would cost. Nothing leaves this machine."""
     from ..privacy.calibration import plan_study
     from ..privacy.charges import state_cost
     from ..records import summary
@@ -38,7 +71,8 @@ def check(
 
     study = load_study(study_path)
     cost = state_cost(plan_study(study), delta=study.privacy.delta if delta is None else delta)
-    found = summary.check(study, records)
+    with open_source(records, mapping, linkage) as source:
+        found = summary.check(study, source)
     if json:
         return say_json(vars(found) | vars(cost))
     say_summary(found)
@@ -46,7 +80,15 @@ def check(
 
 
 def say_summary(summary: "Summary") -> None:
-    say(f"{summary.patients:,} patients, {summary.records:,} records\n")
+    say(f"{summary.patients:,} patients, {summary.records:,} records")
+    if summary.left_out:
+        causes = ", ".join(f"{n:,} {_CAUSES[cause]}" for cause, n in summary.left_out.items())
+        say(f"Read: {summary.patients_read:,} patients, {summary.records_read:,} records")
+        say(f"Records left out: {causes}")
+    if summary.text_lengths:
+        lengths = ", ".join(f"{name} {n:,}" for name, n in summary.text_lengths.items())
+        say(f"Characters of text: {lengths}")
+    say()
     say_table(
         ["Task", "Labelled", "Missing", "Codes", "Commonest"],
         (
@@ -60,16 +102,18 @@ def say_summary(summary: "Summary") -> None:
             for task, counts in summary.labels.items()
         ),
     )
-    say_rejections(summary.rejected)
+    say_unused(summary.rejected, summary.skipped_files)
 
 
-def say_rejections(rejected: "list[Rejection]") -> None:
-    if rejected:
-        say(f"\nValues that are not used: {len(rejected):,}")
-        for rejection in rejected[:_SHOWN]:
-            say(f"  {rejection}")
-        if len(rejected) > _SHOWN:
-            say("  and so on; --json lists them all.")
+def say_unused(rejected: "list[Rejection]", skipped_files: list[str]) -> None:
+    unused = {"Values that are not used": rejected, "Files of no known format": skipped_files}
+    for title, entries in unused.items():
+        if entries:
+            say(f"\n{title}: {len(entries):,}")
+            for entry in entries[:_SHOWN]:
+                say(f"  {entry}")
+            if len(entries) > _SHOWN:
+                say("  and so on; --json lists them all.")
 
 
 @app.command(
@@ -99,7 +143,11 @@ def account(
 def predict(
     model_path: ModelPath,
     records: Records,
-    out: Annotated[Path, Option(help="The CSV or Parquet file to write.")],
+    out: Annotated[Path, Option(help="The .csv, .parquet, .xlsx or NAACCR .xml file to write.")],
+    mapping: MappingPath = None,
+    replace_codes: Annotated[
+        bool, Option("--replace-codes", help="In XML, also change items that have a value.")
+    ] = False,
     overwrite: Overwrite = False,
     device: Device = "auto",
 ) -> None:
@@ -112,8 +160,8 @@ def predict(
     from ..models.saved import load_model
 
     model = load_model(model_path, device=device)
-    with show_progress() as progress:
-        count = predict_file(model, records, out, progress=lambda *n: progress("Coding", *n))
+    with open_source(records, mapping) as source:
+        count = predict_file(model, source, out, replace=replace_codes)
     say(f"Wrote the codes of {count:,} records to {out}")
 
 
@@ -122,6 +170,8 @@ def adapt(
     model_path: ModelPath,
     records: Records,
     out: Annotated[Path, Option(help="A new folder for the adapted model.")],
+    mapping: MappingPath = None,
+    linkage: Linkage = None,
     device: Device = "auto",
 ) -> None:
     """Fit a shared model to your own labelled records. It costs no budget, and must stay here."""
@@ -130,5 +180,6 @@ def adapt(
     from ..records.writing import require_unused
 
     require_unused(out)
-    adaptation.adapt(load_model(model_path, device=device), records, device=device).save(out)
+    with open_source(records, mapping, linkage) as source:
+        adaptation.adapt(load_model(model_path, device=device), source, device=device).save(out)
     say(f"Wrote {out}. It carries no guarantee, so protect it as you would the records.")

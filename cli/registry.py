@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from . import decisions
 from .homes import By, HomePath, Verify, exit_on_sigterm, say_log
-from .local import Records, say_rejections
+from .local import Linkage, MappingPath, Records, open_source, say_unused
 from .output import Device, Json, new_app, say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -72,23 +72,31 @@ def add(
     records: Records,
     home: HomePath,
     dataset: Annotated[str, Option(help="The name by which studies ask for these records.")],
-    patient: Annotated[str, Option(help="The column that says who a patient is.")] = "patient_id",
+    patient: Annotated[
+        str, Option(help="The column that says who a patient is. NAACCR's own serves as this.")
+    ] = "patient_id",
+    mapping: MappingPath = None,
+    linkage: Linkage = None,
     cohort: Annotated[
         str | None, Option(help="The cohort for patients who are new. By default, this year.")
     ] = None,
     json: Json = False,
 ) -> None:
-    """Add a file's records. Studies that are already approved do not see them."""
+    """Add records, and keep their mapping. Studies that are already approved do not see them."""
     from ..client.store import add_records
 
-    added = add_records(_open(home), records, dataset=dataset, patient=patient, cohort=cohort)
+    opened = _open(home)
+    with open_source(records, mapping, linkage) as source:
+        added = add_records(opened, source, dataset=dataset, patient=patient, cohort=cohort)
     if json:
         return say_json(added)
     say(
         f"Added {added.records:,} records of {added.patients:,} patients to {dataset}. "
         f"New patients, in cohort {added.cohort}: {added.new_patients:,}."
     )
-    say_rejections(added.rejected)
+    if added.kept_mapping:
+        say("They were read with the mapping of the last import; --mapping gives another.")
+    say_unused(added.rejected, added.skipped_files)
 
 
 @app.command(epilog="Example: epsilo registry remove 0012345 --home utah")

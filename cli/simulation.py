@@ -1,12 +1,13 @@
 """The researcher's commands."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from ..study.errors import EpsiloError
-from .local import Overwrite, StudyPath
+from .local import Linkage, MappingPath, Overwrite, StudyPath
 from .output import Device, Json, new_app, say, say_json, say_table, show_progress
 
 if TYPE_CHECKING:
@@ -36,10 +37,12 @@ def demo(
 )
 def simulate(
     study_path: StudyPath,
-    train: Annotated[Path, Option(help="A CSV or Parquet file of labelled reports.")],
+    train: Annotated[Path, Option(help="Labelled reports: a file, a folder or a pattern.")],
     test: Annotated[
         Path | None, Option(help="Reports to score on. By default, the held-back patients.")
     ] = None,
+    mapping: MappingPath = None,
+    linkage: Linkage = None,
     out: Annotated[Path, Option(help="A new folder for the results.")] = Path("sweep"),
     epsilon: Annotated[
         str | None, Option(help="A list, in which inf means no noise. By default, the study's.")
@@ -65,9 +68,11 @@ def simulate(
     json: Json = False,
 ) -> None:
     """Train across simulated registries, and map epsilon to accuracy."""
+    from ..records.sources import Source
     from ..study.loading import load_study
 
     study = load_study(study_path)
+    training = Source.of(train, mapping=mapping, linkage=linkage)
     try:
         epsilons = None if epsilon is None else [float(value) for value in _split(epsilon)]
     except ValueError:
@@ -77,8 +82,8 @@ def simulate(
 
         results = sweep(
             study,
-            train,
-            test,
+            replace(training, progress=progress),
+            None if test is None else replace(training, paths=(test,), progress=progress),
             epsilons=epsilons,
             noises=None if noise is None else _split(noise.lower()),
             repeats=repeats,
@@ -113,7 +118,7 @@ def _say_results(results: "Results", folder: Path) -> None:
 
 @app.command(epilog="Example: epsilo synth --patients 5000 --out reports.csv --study study.toml")
 def synth(
-    out: Annotated[Path, Option(help="The CSV or Parquet file to write.")],
+    out: Annotated[Path, Option(help="The CSV, Parquet or Excel file to write.")],
     patients: Annotated[int, Option(help="How many. Each has one report or more.")] = 5000,
     registries: Annotated[int, Option(help="How many, each with its own style.")] = 6,
     study: Annotated[

@@ -1,7 +1,5 @@
 """Fits a shared model to one registry's own records, without noise, for its own use only."""
 
-from pathlib import Path
-
 import numpy as np
 import torch
 
@@ -11,6 +9,7 @@ from ..models.saved import Model, assemble_coder
 from ..models.weights import Weights, choose_device, load_weights, read_weights
 from ..records.patients import Indices
 from ..records.reading import read_records
+from ..records.sources import Files
 from ..study.errors import EpsiloError
 from .holdings import Reports
 
@@ -19,7 +18,7 @@ _MOMENTUM = 0.85
 _CAUTION = 0.5  # of the longest stable step
 
 
-def adapt(model: Model, path: str | Path, *, device: str = "auto") -> Model:
+def adapt(model: Model, path: Files, *, device: str = "auto") -> Model:
     """Return `model` adapted to the labelled records in a file. It carries no guarantee."""
     patients = read_records(path, model.study).patients
     if not (patients.labels >= 0).any():

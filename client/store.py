@@ -1,37 +1,53 @@
 """A registry's records over the years.
 
-Each import is a numbered Parquet file, so a snapshot is just a number. Each patient stays for ever
-in the cohort of their first import, remembered under a keyed hash of their identifier.
+Each import is a numbered folder, so a snapshot is just a number. It holds `about.json`, the
+cohort of each of its patients, and their records in Parquet files small enough to read whole.
 """
 
-import hashlib
 import json
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 
 import polars as pl
 
-from ..records.identifiers import names_nobody, normalise, read_identifiers, stems
-from ..records.reading import Reading, Rejection, group_records, reject_anonymous
-from ..records.writing import replacing
+from ..records.identifiers import normalise, stems
+from ..records.intake import MARKS, PART, PATIENT, Intake
+from ..records.mapping import Mapping
+from ..records.naaccr import STAND_INS
+from ..records.reading import Reading, group_records
+from ..records.sources import DISPLACED, Files, Source, as_source
+from ..records.writing import replacing, scratch_folder
 from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
+from ..study.names import column_key
+from ..study.pieces import Rejection
 from ..study.schema import Cohort, Column, Name, StudyFile
-from ..study.tables import Table, column_key, read_table
 from ..study.validation import validate
+from .cohorts import assign_cohorts
 from .home import RegistryHome
 
-# A `column_key` has no spaces, so these clash with none.
-_PATIENT, _COHORT, _ROW = "the patient", "the cohort", "the row"
-_RECORD = "record"
+_ABOUT, _PATIENTS, _COHORT = "about.json", "patients.parquet", "the cohort"
 
 
 class _Destination(Frozen):
     dataset: Name
     cohort: Cohort
     patient: Column
+
+
+class _About(Frozen):
+    format: Literal[1] = 1
+    dataset: str
+    cohort: str
+    units: tuple[str, ...]
+    """The keys of the columns that named the patients."""
+    columns: tuple[str, ...] | None
+    """Those in the files' headers. A format that has no header declares every column."""
+    mapping: Mapping
 
 
 @dataclass(frozen=True)
@@ -41,123 +57,127 @@ class Added:
     new_patients: int
     cohort: str
     """Of the new patients."""
+    kept_mapping: bool
+    """Whether the mapping of an earlier import was used."""
     rejected: list[Rejection]
+    skipped_files: list[str]
 
 
 def add_records(
     home: RegistryHome,
-    path: str | Path,
+    files: Files,
     *,
     dataset: str,
     patient: str = "patient_id",
     cohort: str | None = None,
 ) -> Added:
-    """Import a file. A record replaces an earlier one of the same patient and `record`."""
+    """Import files, all or none. A record replaces an earlier one of the same patient and `record`.
+
+    Files that come with no mapping are read with that of the data set's latest import.
+    """
     cohort = str(datetime.now(UTC).year) if cohort is None else cohort
     to = validate(_Destination, {"dataset": dataset, "cohort": cohort, "patient": patient})
-    table = read_table(Path(path), [to.patient], everything=True)
-    identifiers = read_identifiers(table, to.patient)
-    anonymous = names_nobody(identifiers)
-    columns = [name for name in table.columns.columns if name != to.patient]
-    records = (
-        table.columns.with_columns(identifiers.alias(_PATIENT), table.rows.alias(_ROW))
-        .filter(~anonymous)
-        .drop(to.patient)
-    )
-    if _RECORD in columns:
-        records = records.with_columns(normalise(records[_RECORD]))
-        _refuse_rivals(records, table.path)
-    about = {"dataset": to.dataset, "cohort": to.cohort, "patient": column_key(to.patient)}
+    source = as_source(files)
+    mapping = source.mapping or _latest_mapping(home, to.dataset)
+    intake, count = Intake(replace(source, mapping=mapping), to.patient), 0
+    usual = [name for name in STAND_INS if name != column_key("patient_id")]
+    # The ledger is locked only at the end, so a long import holds up no study.
+    with scratch_folder(home.subfolder("records")) as staged:
+        mapped = [*mapping.columns, *mapping.recode]
+        for number, records in enumerate(intake.read(mapped, usual, everything=True)):
+            _write(records, staged / f"records-{number:06}.parquet")
+            count += len(records)
+        about = _About(
+            dataset=to.dataset,
+            cohort=to.cohort,
+            units=tuple(sorted(intake.units)),
+            columns=tuple(sorted(intake.columns)) if intake.headed else None,
+            mapping=mapping,
+        )
+        (staged / _ABOUT).touch(0o600)
+        (staged / _ABOUT).write_text(about.model_dump_json(), encoding="utf-8")
+        with home.database.transaction():
+            recover_imports(home)
+            _refuse_another_unit(home, intake)
+            cohorts, new = _assign(home, intake.patients, to.cohort, source)
+            _write(pl.DataFrame({PATIENT: intake.patients, _COHORT: cohorts}), staged / _PATIENTS)
+            with replacing(_folder(home, _register(home, about))) as draft:
+                staged.rename(draft)
+    kept = source.mapping is None and mapping != Mapping()
+    skipped = [str(path) for path in intake.source.skipped]
+    return Added(count, len(cohorts), new, to.cohort, kept, intake.rejected, skipped)
+
+
+def _latest_mapping(home: RegistryHome, dataset: str) -> Mapping:
     with home.database.transaction():
         recover_imports(home)
-        _refuse_another_unit(home, table.path, about["patient"], columns)
-        cohorts, new = _assign_cohorts(home, records[_PATIENT].unique(), to.cohort, table.path)
-        number = _register(home, latest_snapshot(home) + 1, about, columns)
-        stored = records.join(cohorts, on=_PATIENT, maintain_order="left")
-        _write(stored, home.subfolder("records") / f"{number}.parquet", about)
-    rejected = reject_anonymous(table, to.patient, anonymous)
-    return Added(len(records), len(cohorts), new, to.cohort, rejected)
+    number = home.database.run("SELECT max(number) FROM imports WHERE dataset = ?", dataset)[0][0]
+    return Mapping() if number is None else _read_about(_folder(home, number)).mapping
 
 
-def _register(home: RegistryHome, number: int, about: dict[str, str], columns: list[str]) -> int:
-    values = number, about["dataset"], about["cohort"], about["patient"], json.dumps(columns)
-    home.database.run("INSERT INTO imports VALUES (?, ?, ?, ?, ?)", *values)
+def _register(home: RegistryHome, about: _About) -> int:
+    number, lists = latest_snapshot(home) + 1, map(json.dumps, (about.units, about.columns))
+    insert = "INSERT INTO imports VALUES (?, ?, ?, ?, ?)"
+    home.database.run(insert, number, about.dataset, about.cohort, *lists)
     return number
 
 
 def recover_imports(home: RegistryHome) -> None:
     """Take back the imports that a restored ledger does not know. Call it in a transaction."""
-    while (path := home.subfolder("records") / f"{latest_snapshot(home) + 1}.parquet").exists():
-        records = _read(path)
-        for (cohort,), own in records.select(_PATIENT, _COHORT).unique().group_by(_COHORT):
-            _assign_cohorts(home, own[_PATIENT], cohort, path)
-        columns = records.drop(_PATIENT, _COHORT, _ROW).columns
-        _register(home, int(path.stem), _read_about(path), columns)
+    while (folder := _folder(home, latest_snapshot(home) + 1)).exists():
+        for (cohort,), own in _read(folder / _PATIENTS).group_by(_COHORT):
+            _assign(home, own[PATIENT], cohort, folder)
+        _register(home, _read_about(folder))
 
 
-def _refuse_another_unit(home: RegistryHome, path: Path, patient: str, columns: list[str]) -> None:
-    used = {row[0] for row in home.database.run("SELECT DISTINCT patient FROM imports")}
-    if patient not in used and (earlier := used.intersection(columns)):
+def _refuse_another_unit(home: RegistryHome, intake: Intake) -> None:
+    rows = home.database.run("SELECT DISTINCT patient FROM imports")
+    used = {unit for row in rows for unit in json.loads(row[0])}
+    columns = {key.removesuffix(DISPLACED) for key in intake.columns}
+    if (new := intake.units - used) and (earlier := used & columns):
         raise EpsiloError(
-            f"{path}: Earlier files named their patients by {min(earlier)!r}, which this file has "
-            f"too. By {patient!r} they would count as new people. Give --patient {min(earlier)}."
+            f"{intake.source}: Earlier files named their patients by {min(earlier)!r}, which is "
+            f"here too. By {min(new)!r} they would count as new people. "
+            f"Give --patient {min(earlier)}."
         )
 
 
-def _refuse_rivals(records: pl.DataFrame, path: Path) -> None:
-    named = records.filter(pl.col(_RECORD) != "")
-    rivals = named.filter(pl.struct(_PATIENT, _RECORD).is_duplicated())
-    rivals = rivals.unique(pl.exclude(_ROW), keep="first", maintain_order=True)
-    rivals = rivals.filter(pl.struct(_PATIENT, _RECORD).is_duplicated()).sort(
-        _PATIENT, _RECORD, _ROW
-    )
-    if len(rivals):
-        raise EpsiloError(
-            f"{path}, rows {rivals[_ROW][0]} and {rivals[_ROW][1]}: These differ but have one "
-            f"patient and record, {rivals[_RECORD][0]!r}. Keep one, or give each its own record."
+def _assign(
+    home: RegistryHome, patients: pl.Series, cohort: str, source: Source | Path
+) -> tuple[pl.Series, int]:
+    def refuse(patient: str) -> EpsiloError:
+        readings, earlier = pl.concat(stems(pl.Series([patient]))).implode(), ""
+        for number in range(1, latest_snapshot(home) + 1):
+            known = _read(_folder(home, number) / _PATIENTS)[PATIENT]
+            first, second = (reading.is_in(readings) for reading in stems(known))
+            earlier = next((f", {own!r}," for own in known.filter(first | second)), earlier)
+        return EpsiloError(
+            f"{source}: Patient {patient!r} differs from an earlier one{earlier} only by leading "
+            "zeros or '.0'. Export the identifiers as text, spelled as they were before."
         )
 
-
-def _assign_cohorts(
-    home: RegistryHome, patients: pl.Series, cohort: str, path: Path
-) -> tuple[pl.DataFrame, int]:
-    """Return each patient's cohort, and how many patients are new."""
-
-    def conceal(texts: pl.Series) -> list[str]:
-        key = home.identity.cohort_key
-        return [hashlib.blake2b(t.encode(), key=key, digest_size=16).hexdigest() for t in texts]
-
-    first, second = map(conceal, stems(patients))
-    query = "SELECT * FROM patients WHERE stem IN (SELECT value FROM json_each(?))"
-    known = {row["stem"]: row for row in home.database.run(query, json.dumps([*{*first, *second}]))}
-    cohorts, new = [], {}
-    for patient, spelling, *readings in zip(
-        patients, conceal(patients), first, second, strict=True
-    ):
-        rows = [known[reading] for reading in readings if reading in known]
-        if not rows:
-            new |= dict.fromkeys(readings, spelling)
-        elif all(row["spelling"] != spelling for row in rows):
-            raise EpsiloError(
-                f"{path}: Patient {patient!r} differs from an earlier one only by leading zeros or "
-                "'.0'. Export the identifiers as text, spelled as they were before."
-            )
-        cohorts.append(rows[0]["cohort"] if rows else cohort)
-    entries = [(reading, spelling, cohort) for reading, spelling in sorted(new.items())]
-    home.database.run_many("INSERT INTO patients VALUES (?, ?, ?)", entries)
-    return pl.DataFrame([patients, pl.Series(_COHORT, cohorts, pl.String)]), len({*new.values()})
+    return assign_cohorts(home, patients, cohort, refuse)
 
 
 def remove_patient(home: RegistryHome, identifier: str) -> int:
     """Delete a patient's records from every import, and return how many. Their cohort stays."""
     wanted, removed = stems(normalise(pl.Series([identifier])))[0][0], 0
+
+    def strike(path: Path) -> int:
+        if (theirs := stems(_read(path, [PATIENT])[PATIENT])[0] == wanted).any():
+            with replacing(path) as draft:
+                _write(_read(path).filter(~theirs), draft)
+        return int(theirs.sum())
+
     with home.database.transaction():
-        for path in sorted(home.subfolder("records").iterdir()):
-            if path.name.startswith("."):  # left by an import that was killed
-                path.unlink()
-            elif (theirs := stems(_read(path, [_PATIENT])[_PATIENT])[0] == wanted).any():
-                _write(_read(path).filter(~theirs), path, _read_about(path))
-                removed += int(theirs.sum())
+        # Hidden names are of work that was killed. If it is still under way, it now fails whole.
+        for folder in list(home.subfolder("records").glob(".*")):
+            shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.old")))
+        for folder in home.subfolder("records").iterdir():
+            for draft in folder.glob(".*"):
+                draft.unlink()
+            removed += sum(map(strike, _list_pieces(folder)))
+            strike(folder / _PATIENTS)
         for cache in home.subfolder("cache").iterdir():
             shutil.rmtree(cache)
         home["removals"] = str(int(home["removals"]) + 1)  # a running service drops what it holds
@@ -176,56 +196,59 @@ def study_cohorts(home: RegistryHome, study: StudyFile, snapshot: int) -> list[s
 
 
 def missing_columns(home: RegistryHome, study: StudyFile, snapshot: int) -> list[str]:
-    """Return the study's columns that no import of its data set has in its header."""
-    declared = {
-        column for columns in _imports(home, study, snapshot).values() for column in columns
-    }
-    return [name for name in _columns(study) if column_key(name) not in declared]
+    """Return the study's columns that no import of its data set declares."""
+    headers = _imports(home, study, snapshot).values()
+    return [
+        name
+        for name in study.columns
+        if not any(header is None or column_key(name) in header for header in headers)
+    ]
 
 
 def read_snapshot(home: RegistryHome, study: StudyFile, snapshot: int) -> Reading:
     """Return the study's patients. A column that an import lacks is blank in its records."""
-    keys = list(dict.fromkeys([_RECORD, *map(column_key, _columns(study))]))
-    schema = dict.fromkeys([_PATIENT, _COHORT, *keys], pl.String) | {_ROW: pl.Int64}
-    pieces = [pl.DataFrame(schema=schema)]
-    for number, columns in _imports(home, study, snapshot).items():
-        present = [_PATIENT, _COHORT, _ROW, *(key for key in keys if key in columns)]
-        pieces.append(_read(home.folder / "records" / f"{number}.parquet", present))
-    records = pl.concat(pieces, how="diagonal_relaxed").fill_null("")
-    # Whether a record stands depends on its own patient's records alone.
-    unnamed = pl.col(_RECORD) == ""
-    identity = pl.struct(_PATIENT, _RECORD, *(pl.when(unnamed).then(key) for key in keys[1:]))
-    wanted = pl.col(_COHORT).is_in(study_cohorts(home, study, snapshot))
-    records = records.filter(identity.is_last_distinct() & wanted)
-    columns = pl.DataFrame({name: records[column_key(name)] for name in _columns(study)})
-    table = Table(home.folder, columns.with_columns(records[_PATIENT]), records[_ROW])
-    return group_records(table, records[_PATIENT], study, patient_column=_PATIENT)
+    keys, cohorts = [*MARKS, *map(column_key, study.columns)], study_cohorts(home, study, snapshot)
+
+    def read_pieces() -> Iterator[pl.DataFrame]:
+        for number in _imports(home, study, snapshot):
+            # A removal strikes this file last, so it lists everyone who is read below.
+            patients = _read(_folder(home, number) / _PATIENTS)
+            unwanted = patients[PATIENT].filter(~patients[_COHORT].is_in(cohorts)).implode()
+            for path in _list_pieces(_folder(home, number)):
+                records = _read(path, keys).filter(~pl.col(PATIENT).is_in(unwanted))
+                yield records.with_columns(pl.col(PART) + (number << 32))
+
+    return group_records(read_pieces(), study, folder=home.folder)
 
 
-def _columns(study: StudyFile) -> list[str]:
-    """A study does not say who a patient is, or a coordinator could make the report the unit."""
-    return list(dict.fromkeys([study.data.text, *study.label_columns.values()]))
-
-
-def _imports(home: RegistryHome, study: StudyFile, snapshot: int) -> dict[int, list[str]]:
+def _imports(home: RegistryHome, study: StudyFile, snapshot: int) -> dict[int, list[str] | None]:
     query = "SELECT number, columns FROM imports WHERE dataset = ? AND number <= ? ORDER BY 1"
     return {
         row[0]: json.loads(row[1]) for row in home.database.run(query, study.data.dataset, snapshot)
     }
 
 
+def _folder(home: RegistryHome, number: int) -> Path:
+    return home.folder / "records" / str(number)
+
+
+def _list_pieces(folder: Path) -> list[Path]:
+    return sorted(folder.glob("records-*.parquet"))
+
+
 def _read(path: Path, columns: list[str] | None = None) -> pl.DataFrame:
+    """Return those of `columns` that the file has."""
     with path.open("rb") as file:
-        return pl.read_parquet(file, columns=columns)
+        stored = pl.read_parquet_schema(file)
+        file.seek(0)
+        return pl.read_parquet(file, columns=[n for n in stored if not columns or n in columns])
 
 
-def _read_about(path: Path) -> dict[str, str]:
-    with path.open("rb") as file:
-        return json.loads(pl.read_parquet_metadata(file)["epsilo"])
+def _read_about(folder: Path) -> _About:
+    return validate(_About, json.loads((folder / _ABOUT).read_bytes()), source=folder / _ABOUT)
 
 
-def _write(records: pl.DataFrame, path: Path, about: dict[str, str]) -> None:
-    with replacing(path) as draft:
-        draft.touch(0o600)
-        with draft.open("wb") as file:
-            records.write_parquet(file, metadata={"epsilo": json.dumps(about)})
+def _write(records: pl.DataFrame, path: Path) -> None:
+    path.touch(0o600)
+    with path.open("wb") as file:
+        records.write_parquet(file, compression_level=1, statistics=False)

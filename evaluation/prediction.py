@@ -1,6 +1,7 @@
 """Codes new reports with a trained model."""
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,18 @@ from numpy.typing import NDArray
 from ..models.corpus import Corpus
 from ..models.design import Coder
 from ..models.saved import Model
+from ..records.filling import choose_items, fill_items
+from ..records.mapping import Mapping
 from ..records.patients import Indices
-from ..records.writing import write_table
+from ..records.sources import Files, Source, as_source
+from ..records.writing import require_table_name, write_table
 from ..study.errors import EpsiloError
-from ..study.tables import read_table
+from ..study.files import format_suffix
+from ..study.names import column_key
 
-_IDENTIFIERS = ("record", "tumor")
-_ROWS_AT_ONCE = 20_000
+_IDENTIFIERS = ("record", "tumor", "accession")
+
+_logger = logging.getLogger(__name__)
 
 
 @torch.no_grad()
@@ -55,27 +61,44 @@ def predict(model: Model, texts: Iterable[str | None]) -> pl.DataFrame:
     return pl.DataFrame(columns)
 
 
-def predict_file(
-    model: Model,
-    source: str | Path,
-    out: str | Path,
-    *,
-    progress: Callable[[int, int], None] = lambda done, total: None,
-) -> int:
-    """Write the identifiers and codes of each record in `source`, in order. Return how many."""
-    source, out, data = Path(source), Path(out), model.study.data
-    taken = {*model.study.tasks, data.text}
-    identifiers = [name for name in (data.patient, *_IDENTIFIERS) if name not in taken]
-    table = read_table(source, [data.text], identifiers).columns
-    if out.exists() and out.samefile(source):
-        raise EpsiloError(f"{out}: This is the file of reports. Choose another name for the codes.")
+def predict_file(model: Model, files: Files, out: str | Path, *, replace: bool = False) -> int:
+    """Write the identifiers and codes of each record in `files`, in order. Return how many.
 
-    def pieces() -> Iterator[pl.DataFrame]:
-        for start in range(0, max(1, len(table)), _ROWS_AT_ONCE):
-            piece = table.slice(start, _ROWS_AT_ONCE)
-            kept = [column for column in piece if column.name != data.text]
-            yield pl.DataFrame([*kept, *predict(model, piece[data.text])])
-            progress(start + len(piece), len(table))
+    An `out` that ends in `.xml` is a copy of one NAACCR XML file with the codes filled in. An
+    item that has a value keeps it, unless `replace`.
+    """
+    source, out = as_source(files), Path(out)
+    if out.exists() and any(path.exists() and out.samefile(path) for path in source.files):
+        raise EpsiloError(f"{out}: This is a file of reports. Choose another name for the codes.")
+    if format_suffix(out) != ".xml":
+        require_table_name(out)
+        write_table([coded := _code_records(model, source)], out)
+        return len(coded)
+    if [format_suffix(path) for path in source.files] != [".xml"]:
+        raise EpsiloError(f"{out}: XML is a copy of one NAACCR XML file. Give one, or write .csv.")
+    items = choose_items(model.study, source.mapping or Mapping(), out)
+    coded = _code_records(model, source).select(**items)
+    if kept := fill_items(source.files[0], out, coded.iter_rows(named=True), replace=replace):
+        _logger.warning(f"{kept:,} items keep the values they had. --replace-codes changes them.")
+    return len(coded)
 
-    write_table(pieces(), out)
-    return len(table)
+
+def _code_records(model: Model, source: Source) -> pl.DataFrame:
+    """The codes of a million records fit in memory, though their texts may not."""
+    data, pieces = model.study.data, []
+    taken = {column_key(name) for name in (*model.study.tasks, data.text)}
+    identifiers = {column_key(name): name for name in (data.patient, *_IDENTIFIERS)}
+    names = [name for key, name in identifiers.items() if key not in taken]
+    for table in source.read([data.text], names, training=False):
+        kept = [table.columns[name] for name in names if name in table.columns]
+        if len(source.files) > 1 and "file" not in {*taken, *identifiers}:
+            kept.append(pl.repeat(table.name, len(table.rows), eager=True).alias("file"))
+        pieces.append(pl.DataFrame([*kept, *predict(model, table.columns[data.text])]))
+        for rejection in table.rejected:
+            _logger.warning(rejection)
+    coded = pl.concat(pieces, how="diagonal")
+    source.warn_of_skipped()
+    if uncoded := coded[next(iter(model.study.tasks))].null_count():
+        _logger.warning(f"{uncoded:,} records have no words under {data.text!r}, and so no codes.")
+    first = [name for name in names if name in coded]
+    return coded.select(*first, pl.exclude(first))

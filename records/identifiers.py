@@ -3,19 +3,18 @@
 import polars as pl
 
 from ..study.errors import EpsiloError
-from ..study.tables import Table
+from ..study.files import name_place
 
 # What exports write where they have no identifier. `NA` may be a real one, and is left alone.
-_NO_IDENTIFIER = ["", "#n/a", "n/a", "null", "nan"]
+_NO_IDENTIFIER = ["", "#n/a", "#ref!", "#value!", "#name?", "n/a", "null", "nan"]
+_ROUNDED = r"^\d([.,]\d+)?e\+\d+$"
 
 
 def normalise(typed: pl.Series) -> pl.Series:
     return (
         typed.str.normalize("NFKC")
-        .str.replace_all(r"\p{Cf}", "")
-        .str.replace_all(r"\s+", " ")
-        .str.strip_chars()
-        .str.strip_chars_start("' ")  # a spreadsheet's mark for text
+        .str.replace_all(r"[\s\p{Cf}\p{Cc}]+", "")
+        .str.strip_chars_start("'")  # a spreadsheet's mark for text
         .str.to_lowercase()
     )
 
@@ -29,39 +28,37 @@ def stems(identifiers: pl.Series) -> tuple[pl.Series, pl.Series]:
 
     `1,000` may be 1000 or 1, so there are two readings. They are the same for most identifiers.
     """
-    plain, ungrouped = _trim(identifiers), _trim(_ungroup(identifiers))
+    plain, ungrouped = trim_zeros(identifiers), trim_zeros(_ungroup(identifiers))
     return ungrouped, plain
 
 
-def _trim(identifiers: pl.Series) -> pl.Series:
-    return identifiers.str.replace(r"^0*(\d+?)(?:[.,]0+)?$", "$1")
+def trim_zeros(identifiers: pl.Series) -> pl.Series:
+    whole = identifiers.str.replace(r"^([0-9]+)[.,]0+$", "$1")
+    return whole.str.replace(r"^0+(.)", "$1")
 
 
 def _ungroup(identifiers: pl.Series) -> pl.Series:
     """Return numbers without their thousands separators, and anything else as it is."""
-    grouped = identifiers.str.contains(r"^\d{1,3}([., ']\d{3})+$")
+    grouped = identifiers.str.contains(r"^\d{1,3}([.,']\d{3})+$")
     return identifiers.str.replace_all(r"\D", "").zip_with(grouped, identifiers)
 
 
-def read_identifiers(table: Table, column: str) -> pl.Series:
-    """Return a column's identifiers, or refuse it if a spreadsheet seems to have changed some."""
-    identifiers = normalise(table.columns[column])
-    distinct = identifiers.unique().sort()
-    if column in table.rounded:
+def refuse_changed(spellings: pl.DataFrame, column: str) -> None:
+    """Refuse identifiers that a spreadsheet seems to have changed.
+
+    `spellings` has each identifier once, with the file and the row where it first stands.
+    """
+    identifiers = spellings.to_series()
+    for identifier, *place in spellings.filter(identifiers.str.contains(_ROUNDED)).rows():
         raise EpsiloError(
-            f"{table.path}, column {column!r}: These identifiers are too long for the floating-"
-            "point type that holds them, which has changed some. Export the column again as text."
+            f"{name_place(*place)}, column {column!r}: {identifier!r} is an identifier that a "
+            "spreadsheet rounded. Export the column again as text."
         )
-    if len(rounded := distinct.filter(distinct.str.contains(r"^\d([.,]\d+)?e\+\d+$"))):
-        raise EpsiloError(
-            f"{table.path}, column {column!r}: {rounded[0]!r} is an identifier that a spreadsheet "
-            "rounded. Export the column again as text."
-        )
-    for reading in stems(distinct):
+    for reading in stems(identifiers):
         if len(clashing := reading.filter(reading.is_duplicated())):
-            first, second = distinct.filter(reading == clashing[0])[:2]
+            (first, *here), (second, *there) = spellings.filter(reading == clashing[0])[:2].rows()
             raise EpsiloError(
-                f"{table.path}, column {column!r}: {first!r} and {second!r} may be one patient, "
-                "changed by a spreadsheet. Give each patient one spelling."
+                f"{name_place(*there)}, column {column!r}: {second!r} and {first!r} "
+                f"({name_place(*here)}) may be one patient, changed by a spreadsheet. Give each "
+                "patient one spelling."
             )
-    return identifiers

@@ -1,31 +1,27 @@
-"""Reads a file of reports as a study describes it."""
+"""Reads reports as a study describes them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from ..study.codes import CodeList, UnreadableCode
-from ..study.schema import StudyFile
-from ..study.tables import Table, read_table
-from .identifiers import names_nobody, read_identifiers
-from .patients import MISSING, UNREADABLE, Patients, group_by_patient
+from ..study.codes import UnreadableCode, recoder
+from ..study.names import column_key
+from ..study.pieces import Rejection
+from ..study.schema import StudyFile, Task
+from .filters import meets
+from .intake import DIGEST, MARKS, PART, PATIENT, RECORD, VERSION, Intake, digest, reject
+from .patients import MISSING, UNREADABLE, Indices, Patients, group_by_patient
+from .sources import Files, as_source
+from .texts import Spool, SpooledTexts
 
-
-@dataclass(frozen=True)
-class Rejection:
-    """A value that was not used. It stays on the machine that read the file."""
-
-    row: int
-    column: str
-    value: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"row {self.row}, column {self.column!r}: {self.value!r} {self.reason}"
+_SPAN, _LENGTH = "the span", "the length"
+_NO_TEXT = "holds no text, so the record is left out"
 
 
 @dataclass(frozen=True)
@@ -34,83 +30,135 @@ class Reading:
     rejected: list[Rejection]
     others: pl.DataFrame
     """The further columns that were asked for, one row for each of `patients`' records."""
+    lengths: Indices
+    """Of the same records' texts, in characters."""
+    left_out: dict[str, int]
+    """How many records are not used, by cause."""
+    patients_read: int
+    """With those who have no record left."""
 
 
 def read_records(
-    path: str | Path, study: StudyFile, *, others: Sequence[str] = (), optional: bool = False
+    files: Files, study: StudyFile, *, others: Sequence[str] = (), optional: bool = False
 ) -> Reading:
     """Read labelled records and group them by patient. With `optional`, `others` may be absent.
 
     A record without a patient or a text is left out, and an unreadable label is not learnt from.
     Both are listed in `rejected`.
     """
-    patient = study.data.patient
-    required = [patient, study.data.text, *study.label_columns.values()]
-    table = read_table(Path(path), required if optional else [*required, *others], others)
-    identifiers = read_identifiers(table, patient)
-    present = [name for name in others if name in table.columns]
-    return group_records(table, identifiers, study, patient_column=patient, others=present)
+    intake = Intake(as_source(files), study.data.patient)
+    pieces = intake.read(study.columns if optional else [*study.columns, *others], others)
+    reading = group_records(pieces, study, others=others)
+    order = {str(path): place for place, path in enumerate(intake.source.files)}
+    rejected = [*intake.rejected, *reading.rejected]
+    return replace(
+        reading,
+        rejected=sorted(rejected, key=lambda own: (order.get(own.file, 0), own.row)),
+        others=reading.others.select(n for n in others if column_key(n) in intake.columns),
+        left_out=dict(intake.left_out) | reading.left_out,
+    )
 
 
 def group_records(
-    table: Table,
-    identifiers: pl.Series,
+    pieces: Iterable[pl.DataFrame],
     study: StudyFile,
     *,
-    patient_column: str,
     others: Sequence[str] = (),
+    folder: Path | None = None,
 ) -> Reading:
-    """Interpret a table whose patients are known. No value in it can raise an error."""
-    text = study.data.text
-    anonymous = names_nobody(identifiers)
-    blank = ~table.columns[text].str.contains(r"\S")
-    rejected = [
-        *reject_anonymous(table, patient_column, anonymous),
-        *_reject(table, text, blank, "holds no text, so the record is left out"),
-    ]
+    """Interpret records as an `Intake` yields them. Their texts go to a spool in `folder`.
+
+    No value can raise an error, and what becomes of a record depends on its own patient's alone.
+    """
+    spool, text = Spool(folder), column_key(study.data.text)
+    records = _set_texts_aside(pieces, study, others, spool)
+    patients_read, left_out, rejected = records[PATIENT].n_unique(), Counter[str](), []
+
+    def keep(which: pl.Series, cause: str) -> pl.DataFrame:
+        left_out[cause] += len(which) - int(which.sum())
+        return records.filter(which)
+
+    def column(name: str) -> pl.Series:
+        return records[column_key(name)].alias(name)
+
+    records = keep(_find_standing(records), "replaced")
+    for condition in study.data.filter.conditions:
+        verdicts, reasons = _read_values(column(condition.column), partial(meets, condition))
+        reasons = {
+            value: f"{why}, so the filter leaves the record out" for value, why in reasons.items()
+        }
+        rejected += reject(records, column(condition.column), verdicts == UNREADABLE, reasons)
+        records = keep(verdicts == 1, "filtered")
+    blank = records[text].is_not_null()
+    rejected += reject(records, column(study.data.text), blank, _NO_TEXT)
     labels = []
-    for task, column in study.label_columns.items():
-        positions, unreadable = _read_labels(table, column, study.tasks[task].code_list)
-        labels.append(positions)
-        rejected += unreadable
-    usable = ~(anonymous | blank)
-    patients, order = group_by_patient(
-        identifiers.filter(usable),
-        table.columns[text].filter(usable),
-        np.stack(labels, axis=1)[usable.to_numpy()],
-    )
+    for task, name in study.label_columns.items():
+        positions, reasons = _read_values(column(name), _label_reader(study.tasks[task]))
+        rejected += reject(records, column(name), positions == UNREADABLE, reasons)
+        labels.append(positions.filter(~blank).to_numpy())
+    records = keep(~blank, "no_text")
+
+    texts = SpooledTexts(spool, records[_SPAN].to_numpy())
+    patients, order = group_by_patient(records[PATIENT], texts, np.stack(labels, axis=1))
     return Reading(
         patients,
-        sorted(dict.fromkeys(rejected), key=lambda rejection: rejection.row),
-        pl.DataFrame([table.columns[name].filter(usable).gather(order) for name in others]),
+        list(dict.fromkeys(rejected)),
+        pl.DataFrame([column(name).gather(order) for name in others]),
+        records[_LENGTH].to_numpy().astype(np.int64)[order],
+        dict(+left_out),
+        patients_read,
     )
 
 
-def reject_anonymous(table: Table, column: str, anonymous: pl.Series) -> list[Rejection]:
-    return _reject(table, column, anonymous, "names no patient, so the record is left out")
+def _set_texts_aside(
+    pieces: Iterable[pl.DataFrame], study: StudyFile, others: Sequence[str], spool: Spool
+) -> pl.DataFrame:
+    """Return all the records, with null in place of each text that is not blank."""
+    keys = list(dict.fromkeys(map(column_key, [*study.columns, *others])))
+    text, slim = pl.col(keys[0]), []
+    for piece in itertools.chain([pl.DataFrame(schema=MARKS)], pieces):
+        piece = piece.with_columns(pl.lit("").alias(key) for key in keys if key not in piece)
+        slim.append(
+            piece.select(
+                *MARKS,
+                *keys[1:],
+                pl.when(~text.str.contains(r"\S")).then(pl.lit("")).alias(keys[0]),
+                digest(list(dict.fromkeys(map(column_key, study.columns)))),
+                text.str.len_chars().alias(_LENGTH),
+                pl.Series(_SPAN, spool.append(piece[keys[0]]), pl.Array(pl.Int64, 2)),
+            )
+        )
+    return pl.concat(slim)
 
 
-def _read_labels(
-    table: Table, column: str, codes: CodeList
-) -> tuple[NDArray[np.int64], list[Rejection]]:
-    typed = table.columns[column]
-    positions: dict[str, int] = {}
-    reasons: dict[str, str] = {}
+def _find_standing(records: pl.DataFrame) -> pl.Series:
+    """Return which records no other replaces.
+
+    One with a name is replaced by a later version. One without is replaced only by its exact
+    copy in a later file, so that reading a file twice changes nothing.
+    """
+    unnamed = pl.col(RECORD) == ""
+    numbered = records.select(PATIENT, RECORD, VERSION, PART, pl.when(unnamed).then(DIGEST))
+    numbered = numbered.with_row_index("number")
+    # Most records have no rival, and need not be sorted.
+    rivals = numbered.filter(pl.struct(PATIENT, RECORD, DIGEST).hash().is_duplicated())
+    copy = pl.when(unnamed).then(pl.int_range(pl.len()).over(PATIENT, RECORD, DIGEST, PART))
+    rivals = rivals.with_columns(copy=copy).sort(VERSION, "number", nulls_last=True)
+    replaced = rivals.filter(~pl.struct(PATIENT, RECORD, DIGEST, "copy").is_last_distinct())
+    return ~numbered["number"].is_in(replaced["number"].implode())
+
+
+def _label_reader(task: Task) -> Callable[[str], int]:
+    codes, recode = task.code_list, recoder(task.recode)
+    return lambda typed: MISSING if (c := codes.read(recode(typed))) is None else codes.positions[c]
+
+
+def _read_values(typed: pl.Series, read: Callable[[str], int]) -> tuple[pl.Series, dict[str, str]]:
+    """Return what `read` makes of each value, or `UNREADABLE`, and the reasons for those."""
+    numbers, reasons = {}, {}
     for value in typed.unique():
         try:
-            code = codes.read(value)
-            positions[value] = MISSING if code is None else codes.positions[code]
+            numbers[value] = int(read(value))
         except UnreadableCode as error:
-            positions[value], reasons[value] = UNREADABLE, str(error)
-    labels = typed.replace_strict(positions, return_dtype=pl.Int64).cast(pl.Int64)
-    bad = labels == UNREADABLE
-    rejected = [
-        Rejection(row, column, value[:80], reasons[value])
-        for row, value in zip(table.rows.filter(bad), typed.filter(bad), strict=True)
-    ]
-    return labels.to_numpy(), rejected
-
-
-def _reject(table: Table, column: str, bad: pl.Series, reason: str) -> list[Rejection]:
-    values = zip(table.rows.filter(bad), table.columns[column].filter(bad), strict=True)
-    return [Rejection(row, column, value[:80], reason) for row, value in values]
+            numbers[value], reasons[value] = UNREADABLE, str(error)
+    return typed.replace_strict(numbers, return_dtype=pl.Int64).cast(pl.Int64), reasons

@@ -1,13 +1,16 @@
-"""How a file fits a study. These figures are exact, so they never leave the registry."""
+"""How files fit a study. These figures are exact, so they never leave the registry."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..study.pieces import Rejection
 from ..study.schema import StudyFile
 from .patients import MISSING
-from .reading import Reading, Rejection, read_records
+from .reading import Reading, read_records
+from .sources import Files, as_source
+
+_QUANTILES = {"shortest": 0, "median": 0.5, "p95": 0.95, "longest": 1}
 
 
 @dataclass(frozen=True)
@@ -18,20 +21,41 @@ class Summary:
     """Task, then code, then the number of records, commonest first."""
     missing: dict[str, int]
     """For each task, the records that have no label."""
+    text_lengths: dict[str, int]
+    """In characters. Empty if no record is used."""
+    patients_read: int
+    records_read: int
+    left_out: dict[str, int]
+    """The records that are read but not used, by cause."""
     rejected: list[Rejection]
+    skipped_files: list[str] = field(default_factory=list)
 
 
-def check(study: StudyFile, path: str | Path) -> Summary:
-    """Count the patients, records and labels in a file, and list every value that is not used."""
-    return summarise(study, read_records(path, study))
+def check(study: StudyFile, files: Files) -> Summary:
+    """Count the patients, records and labels in files, and list every value that is not used."""
+    source = as_source(files)
+    summary = summarise(study, read_records(source, study))
+    return replace(summary, skipped_files=[str(path) for path in source.skipped])
 
 
 def summarise(study: StudyFile, reading: Reading) -> Summary:
-    patients = reading.patients
+    patients, lengths = reading.patients, reading.lengths
     labels, missing = {}, {}
     for (name, task), column in zip(study.tasks.items(), patients.labels.T, strict=True):
         counts = np.bincount(column[column >= 0])
         commonest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         labels[name] = {task.code_list.codes[i]: int(counts[i]) for i in commonest}
         missing[name] = int((column == MISSING).sum())
-    return Summary(len(patients.grouping), len(patients.texts), labels, missing, reading.rejected)
+    return Summary(
+        patients=len(patients.grouping),
+        records=len(lengths),
+        labels=labels,
+        missing=missing,
+        text_lengths={
+            n: int(np.quantile(lengths, q)) for n, q in _QUANTILES.items() if len(lengths)
+        },
+        patients_read=reading.patients_read,
+        records_read=len(lengths) + sum(reading.left_out.values()),
+        left_out=reading.left_out,
+        rejected=reading.rejected,
+    )

@@ -23,9 +23,9 @@ _IN_MEMORY = 2**24  # bytes
 class Spool:
     """A file of texts that has no name, and so is gone when the process ends, however it ends."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder, self._lock = str(folder or gettempdir()), threading.Lock()
-        self._file = SpooledTemporaryFile(_IN_MEMORY, dir=self._folder)  # noqa: SIM115
+    def __init__(self, folder: str | Path | None = None) -> None:
+        self.folder, self._lock = str(folder or gettempdir()), threading.Lock()
+        self._file = SpooledTemporaryFile(_IN_MEMORY, dir=self.folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def append(self, texts: pl.Series) -> NDArray[np.int64]:
@@ -38,7 +38,7 @@ class Spool:
                 self._file.flush()
             except OSError as error:
                 raise EpsiloError(
-                    f"{self._folder}: Cannot keep the texts here while they are in use: "
+                    f"{self.folder}: Cannot keep the texts here while they are in use: "
                     f"{error.strerror}. Free as much space as they take."
                 ) from None
         return np.stack([bounds[:-1], bounds[1:]], axis=1)
@@ -80,6 +80,19 @@ class SpooledTexts:
 
     def to_list(self) -> list[str]:
         return list(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process cannot open the spool, so it gets the texts packed, and spools them."""
+        firsts = range(0, len(self), TEXTS_AT_ONCE)
+        pieces = (self.slice(first, TEXTS_AT_ONCE).to_frame() for first in firsts)
+        packed = [piece.write_ipc(None, compression="zstd").getvalue() for piece in pieces]
+        return _unpack, (packed, self.spool.folder)
+
+
+def _unpack(packed: list[bytes], folder: str) -> SpooledTexts:
+    spool = Spool(folder)
+    spans = [spool.append(pl.read_ipc(piece).to_series()) for piece in packed]
+    return SpooledTexts(spool, np.concatenate([np.empty((0, 2), np.int64), *spans]))
 
 
 Texts = pl.Series | SpooledTexts

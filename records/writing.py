@@ -7,11 +7,13 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import polars as pl
 import polars.selectors as cs
 
 from ..study.errors import EpsiloError
+from ..study.workbooks import write_workbook
 
 _FORMULA = r"(?s)^\s*[=+\-@]."
 _NUMBER = r"^[+-]?\d+(\.\d+)?$"
@@ -55,19 +57,31 @@ def _sync_names(folder: Path) -> None:
             os.close(descriptor)
 
 
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a hidden folder in which to gather files. Whatever is left of it is deleted."""
+    with _explained(parent), TemporaryDirectory(prefix=".", dir=parent) as folder:
+        yield Path(folder)
+
+
+def require_table_name(path: Path) -> None:
+    if path.suffix.lower() not in (".csv", ".tsv", ".parquet", ".xlsx"):
+        raise EpsiloError(f"{path}: Give a name that ends in .csv, .tsv, .parquet or .xlsx.")
+
+
 def write_table(pieces: Iterable[pl.DataFrame], path: Path) -> None:
-    """Write `pieces` as one CSV, TSV or Parquet file, according to its name."""
-    suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", ".parquet"):
-        raise EpsiloError(f"{path}: Give a name that ends in .csv, .tsv or .parquet.")
+    """Write `pieces` as one CSV, TSV, Parquet or Excel file, according to its name."""
+    require_table_name(path)
     with replacing(path) as draft, draft.open("wb") as file:
-        if suffix == ".parquet":
-            pl.concat(pieces).write_parquet(file)
-            return
-        for number, piece in enumerate(pieces):
-            _disarm(piece).write_csv(
-                file, include_header=number == 0, separator="\t" if suffix == ".tsv" else ","
-            )
+        match path.suffix.lower():
+            case ".parquet":
+                pl.concat(pieces).write_parquet(file)
+            case ".xlsx":
+                write_workbook(pl.concat(pieces), file, path)
+            case suffix:
+                separator = "\t" if suffix == ".tsv" else ","
+                for number, piece in enumerate(pieces):
+                    _disarm(piece).write_csv(file, include_header=number == 0, separator=separator)
 
 
 def _disarm(table: pl.DataFrame) -> pl.DataFrame:

@@ -23,6 +23,7 @@ from ..privacy.calibration import plan_study
 from ..privacy.plan import Plan
 from ..records.patients import Indices, Patients
 from ..records.reading import read_records
+from ..records.sources import Files, as_source
 from ..records.writing import require_unused
 from ..study.errors import EpsiloError
 from ..study.loading import load_study
@@ -40,8 +41,8 @@ Dealt = tuple[Patients, dict[str, Indices]]
 
 def sweep(
     study: Study | str | Path,
-    train: str | Path,
-    test: str | Path | None = None,
+    train: Files,
+    test: Files | None = None,
     *,
     epsilons: Sequence[float] | None = None,
     noises: Sequence[Noise] | None = None,
@@ -77,7 +78,7 @@ def sweep(
         testing, scored_on = _hold_back(training, study), "held-back patients"
     else:
         testing = _read(test, study, registry_column, registries, required=False)
-        scored_on = Path(test).name
+        scored_on = Path(str(test)).name
         seen = training[0].grouping.identifiers.implode()
         if both := testing[0].grouping.identifiers.is_in(seen).sum():
             _logger.warning(f"{both:,} test patients are also trained on, which flatters accuracy.")
@@ -86,15 +87,16 @@ def sweep(
 
 
 def _read(
-    path: str | Path, study: Study, column: str | None, registries: int, *, required: bool
+    path: Files, study: Study, column: str | None, registries: int, *, required: bool
 ) -> Dealt:
     wanted = [] if column is None else [column]
-    reading = read_records(path, study, others=wanted, optional=not required)
+    reading = read_records(source := as_source(path), study, others=wanted, optional=not required)
     if rejected := reading.rejected:
         _logger.warning(
             f"{path}: {len(rejected):,} values are not used; `epsilo check` lists them. The first "
             f"is at {rejected[0]}."
         )
+    source.warn_of_skipped()
     patients = reading.patients
     if not (patients.labels >= 0).any():
         raise EpsiloError(f"{path}: No record has a patient, a text and a label of the study.")

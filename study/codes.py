@@ -57,6 +57,33 @@ def label_key(label: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", _plain(label).casefold())
 
 
+def recoder(changes: Mapping[str, str]) -> Callable[[str], str]:
+    """Return a function that makes `changes` to a typed code, however either is spelled.
+
+    A change of a histology alone keeps the behavior that was typed with it.
+    """
+    by_key = {code_key(old): new for old, new in changes.items()}
+
+    def recode(typed: str) -> str:
+        if (key := code_key(typed)) in by_key:
+            return by_key[key]
+        if (whole := re.fullmatch(r"(\d{4})(/\d)", key)) and whole[1] in by_key:
+            new = code_key(by_key[whole[1]])
+            return new + whole[2] if re.fullmatch(r"\d{4}", new) else by_key[whole[1]]
+        return typed
+
+    return recode
+
+
+def code_key(typed: str) -> str:
+    """Return one spelling of a code of any edition, whether or not a built-in list has it."""
+    if match := _MORPHOLOGY.fullmatch(plain := _plain(typed)):
+        return "/".join(filter(None, match.groups()))
+    if match := _TOPOGRAPHY.fullmatch(plain):
+        return "C" + ".".join(filter(None, match.groups()))
+    return label_key(plain)
+
+
 def _plain(typed: str) -> str:
     """Return text with single spaces, and one form for full-width digits and for accents."""
     return " ".join(unicodedata.normalize("NFKC", typed).split())

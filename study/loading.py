@@ -1,8 +1,6 @@
 """Reads a study file and attaches what it points to."""
 
 import hashlib
-import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -13,40 +11,18 @@ from .errors import EpsiloError
 from .schema import Study, StudyFile
 from .tables import read_table
 from .tokenizers import fetch_tokenizer
+from .toml_files import read_toml
 from .validation import validate
-
-MAX_BYTES = 1_000_000
 
 
 def load_study(path: str | Path) -> Study:
     """Return the study in a TOML file. Paths inside it are relative to the file."""
     path = Path(path)
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise EpsiloError(f"{path}: A study has at most {MAX_BYTES:,} bytes. Is this the data?")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise EpsiloError(f"{path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise EpsiloError(f"{path}: Not UTF-8 text. Save it as UTF-8.") from None
-    study = validate(StudyFile, _parse(text, path), source=path)
+    study = validate(StudyFile, read_toml(path), source=path)
     if study.model.start is not None:
         start = {"start": str((path.parent / study.model.start).absolute())}
         study = study.model_copy(update={"model": study.model.model_copy(update=start)})
     return Study(**dict(study), attachments=_attach(study, path))
-
-
-def _parse(text: str, path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        # Quoting the line shows what an editor hides, such as a no-break space.
-        place, lines = re.search(r"\(at line (\d+), column \d+\)$", str(error)), text.split("\n")
-        line = f" in {lines[int(place[1]) - 1][:80]!r}" if place else ""
-        raise EpsiloError(
-            f"{path}: Not valid TOML: {error}{line}. Write each line as key = value, with plain "
-            'spaces, "straight quotes" around text, a point in decimals and / in paths.'
-        ) from None
 
 
 def _attach(study: StudyFile, path: Path) -> Attachments:

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     StringConstraints,
@@ -12,9 +13,10 @@ from pydantic import (
 )
 
 from .coders import Attachments, Linear, Model
-from .codes import BUILT_IN, CodeList, label_key, list_labels
+from .codes import BUILT_IN, CodeList, UnreadableCode, code_key, label_key, list_labels
 from .errors import suggest
 from .frozen import Frozen
+from .names import column_key
 
 Noise = Literal["shared", "local", "central"]
 Column = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
@@ -33,12 +35,82 @@ MAX_STEPS = 1_000_000
 MAX_REGISTRIES = 200
 
 
+def _check_changes(changes: dict[str, str]) -> dict[str, str]:
+    first: dict[str, str] = {}
+    for old, new in changes.items():
+        if code_key(changes[rival := first.setdefault(code_key(old), old)]) != code_key(new):
+            raise ValueError(f"{rival!r} and {old!r} are one code, but become two. Remove one")
+    return changes
+
+
+Code = Annotated[str, BeforeValidator(lambda code: str(code) if type(code) is int else code)]
+Changes = Annotated[dict[str, Code], Field(max_length=MAX_CODES), AfterValidator(_check_changes)]
+
+
+class _Range(Frozen):
+    min: int = Field(default=0, ge=0, le=9999)
+    max: int = Field(default=9999, ge=0, le=9999)
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("min is above max, so no record would be used. Swap them")
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.min} to {self.max}" if self.max < 9999 else f"{self.min} or more"
+
+
+class Years(_Range):
+    column: Column = "date"
+
+
+class Ages(_Range):
+    column: Column = "age"
+
+
+class Sites(Frozen):
+    codes: tuple[str, ...] = Field(min_length=1, max_length=400)
+    """Sites, or single subsites."""
+    column: Column = "site"
+
+    @field_validator("codes")
+    @classmethod
+    def _spell(cls, codes: tuple[str, ...]) -> tuple[str, ...]:
+        for code in codes:
+            try:
+                if BUILT_IN["icd-o-3-site"].read(code) is None:
+                    raise UnreadableCode("is blank")
+            except UnreadableCode as error:
+                raise ValueError(f"{code[:40]!r} {error}") from None
+        return tuple(map(code_key, codes))
+
+    def __str__(self) -> str:
+        return ", ".join(self.codes)
+
+
+class Filter(Frozen):
+    """A record is used only if it meets every condition."""
+
+    year: Years | None = None
+    age: Ages | None = None
+    site: Sites | None = None
+
+    @property
+    def conditions(self) -> list[Years | Ages | Sites]:
+        return [condition for condition in (self.year, self.age, self.site) if condition]
+
+    def __str__(self) -> str:
+        return "; ".join(f"{name} {condition}" for name, condition in self if condition)
+
+
 class Data(Frozen):
     dataset: Name
     patient: Column = "patient_id"
     text: Column = "text"
     cohorts: tuple[Cohort, ...] | None = Field(default=None, min_length=1, max_length=1000)
     """By default, all that a registry has when it approves."""
+    filter: Filter = Filter()
 
 
 class Task(Frozen):
@@ -47,6 +119,8 @@ class Task(Frozen):
     edition: str | None = None
     column: Column | None = None
     descriptions: str | None = None
+    recode: Changes = {}
+    """Codes of another edition, and what each became."""
 
     @field_validator("codes", mode="before")
     @classmethod
@@ -69,6 +143,15 @@ class Task(Frozen):
         if self.edition not in (None, known := self.code_list.edition):
             remedy = f"The built-in one is {known!r}" if known else "Only built-in lists have one"
             raise ValueError(f"Unknown edition {self.edition!r}. {remedy}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_recode(self) -> Self:
+        for new in self.recode.values():
+            try:
+                self.code_list.read(new)
+            except UnreadableCode as error:
+                raise ValueError(f"In recode, {new[:40]!r} {error}") from None
         return self
 
     @cached_property
@@ -144,17 +227,25 @@ class StudyFile(Frozen):
 
     @model_validator(mode="after")
     def _keep_columns_apart(self) -> Self:
-        inputs = {self.data.patient.casefold(), self.data.text.casefold()}
+        inputs = {column_key(self.data.patient), column_key(self.data.text)}
         if len(inputs) < 2:
             raise ValueError("data.patient and data.text name one column. Give each its own")
         for task, column in self.label_columns.items():
-            if inputs & {task.casefold(), column.casefold()}:
+            if inputs & {column_key(task), column_key(column)}:
                 raise ValueError(f"Task {task!r} is named like the patient or text column")
+        if any(column_key(own.column) in inputs for own in self.data.filter.conditions):
+            raise ValueError("data.filter reads the patient or text column. Give it another")
         return self
 
     @property
     def label_columns(self) -> dict[str, str]:
         return {name: task.column or name for name, task in self.tasks.items()}
+
+    @property
+    def columns(self) -> list[str]:
+        """All that the study reads. Who a patient is, each registry says for itself."""
+        filtered = (condition.column for condition in self.data.filter.conditions)
+        return list(dict.fromkeys([self.data.text, *self.label_columns.values(), *filtered]))
 
 
 class Study(StudyFile):

@@ -14,10 +14,11 @@ from epsilo.models.weights import count_weights, load_weights, read_weights
 from epsilo.privacy.accounting import state_guarantee
 from epsilo.privacy.calibration import plan_study
 from epsilo.privacy.plan import Plan, Release
+from epsilo.records.intake import MARKS, PATIENT, RECORD, join_pieces
 from epsilo.records.reading import group_records
 from epsilo.simulation.synthetic import describe_codes, generate_reports
+from epsilo.study.names import column_key
 from epsilo.study.schema import Study
-from epsilo.study.tables import Table
 
 from encoders import attach_encoder
 
@@ -73,9 +74,9 @@ def add_patient(reports, texts, identifier="P0-0000007x", **labels):
 
 
 def hold(study, reports, device=CPU):
-    table = Table(None, reports.fill_null(""), pl.int_range(len(reports), eager=True))
-    reading = group_records(table, reports["patient_id"], study, patient_column="patient_id")
-    return Reports(study, reading.patients, device)
+    marks = pl.DataFrame({PATIENT: reports["patient_id"], RECORD: ""})
+    marked = join_pieces([pl.DataFrame(schema=MARKS), marks.hstack(reports.rename(column_key))])
+    return Reports(study, group_records([marked], study).patients, device)
 
 
 def everyone(holdings):

@@ -10,6 +10,8 @@ from typer.main import get_command
 
 from epsilo.cli.main import app
 
+from exports import hl7_message
+
 
 def list_commands(command, path=()):
     yield path, command
@@ -99,3 +101,25 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(epsilo, command, named):
     assert named in message
     assert len(message.splitlines()) == 1
     assert set(Path().iterdir()) == before
+
+
+@pytest.mark.usefixtures("reports")
+def test_every_command_reads_messages_through_a_mapping(epsilo):
+    reports = pl.read_csv("reports.csv", infer_schema=False)
+    texts = reports["text"].str.replace_all("\n", r"\.br\ ")
+    Path("in").mkdir()
+    Path("in/all.hl7").write_text("".join(map(hl7_message, reports["record"], texts)))
+    reports.drop("text").rename({"record": "Path no", "patient_id": "Case"}).write_csv("links.csv")
+    Path("ours.toml").write_text('[columns]\naccession = "Path no"\npatient_id = "Case"')
+    ours = "--mapping ours.toml --linkage links.csv"
+
+    plain, linked = (
+        json.loads(epsilo(f"check study.toml {files} --json"))
+        for files in ("reports.csv", f"in {ours}")
+    )
+    assert (linked["patients"], linked["labels"]) == (150, plain["labels"])
+    epsilo("registry init a --home a --max-epsilon 8")
+    assert "of 150 patients" in epsilo(f"registry add in/*.hl7 --home a --dataset pathology {ours}")
+    epsilo(f"simulate study.toml --train in --test in --no-baselines {ours}")
+    epsilo("predict sweep/models/epsilon-3-shared-1 in --mapping ours.toml --out coded.csv")
+    assert pl.read_csv("coded.csv")["accession"].to_list() == reports["record"].to_list()

@@ -66,7 +66,7 @@ def test_a_malformed_record_changes_no_status_or_shape_and_never_leaves(tmp_path
 def test_a_registry_with_no_usable_record_takes_part(tmp_path):
     consortium = Consortium(tmp_path, "a", max_epsilon=20)
     empty = consortium.add_registry("b", patients=1)
-    for path in (empty.folder / "records").iterdir():
+    for path in (empty.folder / "records").rglob("*.parquet"):
         pl.read_parquet(path).clear().write_parquet(path)
     for kind in EACH_KIND:
         assert consortium.train(make_study(name=kind, model=MODELS[kind])).state == "finished"

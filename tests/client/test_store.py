@@ -1,11 +1,20 @@
 import polars as pl
 import pytest
 
-from epsilo.client import enrolment
-from epsilo.client.store import add_records, latest_snapshot, read_snapshot, remove_patient
+from epsilo.client import enrolment, store
+from epsilo.client.store import (
+    add_records,
+    latest_snapshot,
+    missing_columns,
+    read_snapshot,
+    remove_patient,
+)
+from epsilo.records.sources import Source
+from epsilo.study import pieces
 from epsilo.study.errors import EpsiloError
 
 from builders import make_study
+from exports import FORMATS, export, hl7_message
 from federations import add
 
 STUDY = make_study(tasks={"site": {"codes": "icd-o-3-site"}})
@@ -59,7 +68,7 @@ def test_the_registry_says_who_a_patient_is(home, tmp_path):
 @pytest.mark.parametrize("changed", ["1000", "1000.0", "1,000"])
 def test_a_patient_is_not_split_by_a_spreadsheet_between_files(home, changed):
     add(home, table(("001000", "1", "one")))
-    with pytest.raises(EpsiloError, match="spelled as they were before"):
+    with pytest.raises(EpsiloError, match="an earlier one, '001000', only by"):
         add(home, table(("new", "1", "x"), (changed, "2", "two")), cohort="fresh")
     assert held(home) == [("001000", "one")]
     assert "fresh" not in home.cohorts()
@@ -102,3 +111,88 @@ def test_forgetting_the_patient_column_splits_nobody(home):
     add(home, both, patient="mrn")
     with pytest.raises(EpsiloError, match="Give --patient mrn"):
         add(home, both)
+
+
+def stored_files(home):
+    return {p: p.read_bytes() for p in (home.folder / "records").rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_file_that_is_cut_short_leaves_the_earlier_import_intact(
+    home, tmp_path, monkeypatch, kind
+):
+    monkeypatch.setattr(pieces, "PIECE_SIZE", 1000)  # so that some is stored before the fault
+    add_records(
+        home, export(tmp_path / f"a.{kind}", [("p", "one", "C50", "")]), dataset="pathology"
+    )
+    before = stored_files(home)
+    export(tmp_path / "new" / "a.csv", [("q", "two", "C50", "")])
+    cut = export(tmp_path / "new" / f"b.{kind}", [(f"r{n}", "x", "", "8500") for n in range(99)])
+    cut.write_bytes(cut.read_bytes()[:-6])
+    with pytest.raises(EpsiloError, match=cut.name):
+        add_records(home, tmp_path / "new", dataset="pathology", cohort="fresh")
+    assert (stored_files(home), held(home)) == (before, [("p", "one")])
+    assert add_records(home, tmp_path / "new" / "a.csv", dataset="pathology").new_patients == 1
+
+
+def test_a_removal_during_an_import_fails_it_whole(home, monkeypatch):
+    add(home, table(("p", "1", "one"), ("q", "1", "two")))
+    monkeypatch.setattr(pieces, "PIECE_SIZE", 1)
+    write = store._write
+
+    def write_then_remove(records, path):
+        write(records, path)
+        monkeypatch.setattr(store, "_write", write)
+        remove_patient(home, "p")
+
+    monkeypatch.setattr(store, "_write", write_then_remove)
+    with pytest.raises(EpsiloError, match="Cannot write here"):
+        add(home, table(*((f"r{n}", "1", "x") for n in range(600))))
+    assert held(home) == [("q", "two")]
+
+
+@pytest.mark.parametrize("kind", ["xml", "jsonl"])
+def test_no_record_has_a_say_in_which_columns_are_declared(home, tmp_path, kind):
+    study = make_study(tasks={"rare": {"codes": ["a", "b"]}})
+    add_records(home, export(tmp_path / f"a.{kind}", []), dataset="pathology")
+    assert missing_columns(home, study, 1) == held(home, study=study) == []
+
+
+def test_a_filter_needs_its_column_and_a_bad_value_only_leaves_its_record_out(home):
+    data = {"dataset": "pathology", "filter": {"age": {"min": 18}}}
+    study = make_study(tasks=STUDY.tasks, data=data)
+    add(home, table(("p", "1", "no age")))
+    assert missing_columns(home, study, 1) == ["age"]
+    add(home, table(("q", "?", "x"), ("r", "40", "y"), columns=("patient_id", "age", "text")))
+    assert (missing_columns(home, study, 2), held(home, study=study)) == ([], [("r", "y")])
+
+
+def test_a_data_set_keeps_its_mapping(home, tmp_path):
+    (mapping := tmp_path / "m.toml").write_text('columns = {patient_id = "MRN", text = "Dx"}')
+    first = export(tmp_path / "a.csv", [("7", "one")], ["MRN", "Dx"])
+    assert not add_records(
+        home, Source.of(first, mapping=mapping), dataset="pathology"
+    ).kept_mapping
+    mapping.unlink()
+    assert add(home, pl.DataFrame({"MRN": ["7"], "Dx": ["two"]})).kept_mapping
+    assert held(home) == [("7", "one"), ("7", "two")]
+
+
+def test_neither_a_mapping_nor_a_format_changes_who_a_patient_is(home, tmp_path):
+    add_records(home, export(tmp_path / "a.xml", [("7", "one", "", "")]), dataset="pathology")
+    assert add(home, pl.DataFrame({"patientIdNumber": ["7"]})).new_patients == 0
+    with pytest.raises(EpsiloError, match="Give --patient patientidnumber"):
+        add(home, pl.DataFrame({"patientIdNumber": ["7"], "patient_id": ["x"]}))
+    add(home, pl.DataFrame({"patient_id": ["8"]}))
+    (mapping := tmp_path / "m.toml").write_text('columns.patient_id = "MRN"')
+    both = export(tmp_path / "b.csv", [("x", "8")], ["MRN", "patient_id"])
+    with pytest.raises(EpsiloError, match="would count as new people"):
+        add_records(home, Source.of(both, mapping=mapping), dataset="pathology")
+
+
+def test_a_report_that_arrives_after_its_correction_does_not_replace_it(home, tmp_path):
+    (links := tmp_path / "links.csv").write_text("accession,patient_id,site\nS1,7,C50\n")
+    for text, status in ("right", "C"), ("wrong", "F"):
+        (path := tmp_path / "m.hl7").write_text(hl7_message("S1", text, status=status))
+        add_records(home, Source.of(path, linkage=links), dataset="pathology")
+    assert held(home) == [("7", "final diagnosis: right")]

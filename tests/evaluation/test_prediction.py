@@ -3,9 +3,12 @@ import polars as pl
 import pytest
 
 from epsilo.evaluation.prediction import predict, predict_file
+from epsilo.records.sources import Source
 from epsilo.study.errors import EpsiloError
+from epsilo.study.tables import read_table
 
 from builders import MODELS, make_model, make_reports
+from exports import hl7_message, naaccr_xml, patient_xml
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -38,3 +41,36 @@ def test_the_reports_are_never_written_over(tmp_path):
     with pytest.raises(EpsiloError, match="file of reports"):
         predict_file(make_model(), source, source)
     assert source.read_text() == "text\nlung\n"
+
+
+def test_xml_gets_the_codes_that_a_table_gets(tmp_path, caplog):
+    tumors = [
+        {"textDxProcPath": "ductal carcinoma"},
+        {},
+        {"textDxProcPath": "a", "laterality": "x"},
+    ]
+    (source := tmp_path / "new.xml").write_text(naaccr_xml(patient_xml("007", *tumors)))
+    for name in "coded.xml", "coded.xlsx":
+        assert predict_file(make_model(), source, tmp_path / name) == 3
+    coded = read_table(tmp_path / "coded.xlsx", ["patient_id", "subsite", "histology"]).columns
+    (filled,) = Source.of(tmp_path / "coded.xml").read([*coded.columns, "laterality"])
+    assert filled.columns.drop("laterality").equals(
+        coded.with_columns(pl.col("subsite").str.replace(".", "", literal=True))
+    )
+    assert coded["subsite"].str.len_chars().to_list() == [5, 0, 5]
+    assert filled.columns["laterality"][2] == "x"
+    assert "1 items keep the values" in caplog.text
+
+
+def test_messages_need_no_linkage_and_several_files_are_told_apart(tmp_path):
+    (folder := tmp_path / "new").mkdir()
+    (folder / "a.csv").write_text("text\nlung\n")
+    (folder / "b.hl7").write_text(hl7_message("S1", "breast"))
+    assert predict_file(make_model(), folder, tmp_path / "coded.parquet") == 2
+    coded = pl.read_parquet(tmp_path / "coded.parquet")
+    assert coded.select("patient_id", "accession", "file").rows() == [
+        (None, None, str(folder / "a.csv")),
+        ("MR77", "S1", str(folder / "b.hl7")),
+    ]
+    with pytest.raises(EpsiloError, match="copy of one NAACCR XML file"):
+        predict_file(make_model(), folder, tmp_path / "coded.xml")

@@ -7,13 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epsilo.records.identifiers import stems
+from epsilo.records.identifiers import normalise, stems
 from epsilo.records.patients import MISSING, UNREADABLE, group_by_patient
 from epsilo.records.reading import read_records
-from epsilo.records.summary import Summary, check
+from epsilo.records.summary import check
 from epsilo.study.errors import EpsiloError
 from epsilo.study.loading import load_study
 from epsilo.study.schema import StudyFile
+
+from exports import texts_by_patient
 
 STUDY = StudyFile.model_validate(
     {
@@ -33,14 +35,6 @@ def save(folder, *rows):
     schema = dict.fromkeys(["patient_id", "text", "site", "registry"], pl.String)
     pl.DataFrame([(*row, "A")[:4] for row in rows], schema, orient="row").write_csv(path)
     return path
-
-
-def texts_by_patient(patients):
-    grouping = patients.grouping
-    return {
-        name: patients.texts.gather(grouping.records_of(np.array([patient]))).to_list()
-        for patient, name in enumerate(grouping.identifiers)
-    }
 
 
 def test_a_patients_records_come_together_with_their_labels_and_other_columns(tmp_path):
@@ -68,14 +62,22 @@ def test_grouping_and_selecting_keep_each_record_with_its_patient(records):
 
 
 def test_case_spacing_and_invisible_characters_never_split_a_patient(tmp_path):
-    spellings = ["é 12", "É 12", " é  12\t", "é\xa012", "e\u0301 1\u200b2", "\ufeffé \uff11\uff12"]
+    spellings = ["é 12", "É12", " é  12\t", "é\xa012", "e\u0301 1\u200b2", "\ufeffé \uff11\uff12"]
     summary = check(STUDY, save(tmp_path, *((name, "a", "C50") for name in spellings)))
     assert (summary.patients, summary.records) == (1, len(spellings))
 
 
 @pytest.mark.parametrize(
     "pair",
-    [("007", "7"), ("7", "7.0"), ("0", "00"), ("1,001", "1001"), ("1.000", "1000"), ("1.000", "1")],
+    [
+        ("007", "7"),
+        ("7", "7.0"),
+        ("0", "00"),
+        ("007a", "7a"),
+        ("1,001", "1001"),
+        ("1.000", "1000"),
+        ("1.000", "1"),
+    ],
 )
 def test_two_spellings_of_one_number_are_refused(tmp_path, pair):
     with pytest.raises(EpsiloError, match="may be one patient") as caught:
@@ -84,7 +86,9 @@ def test_two_spellings_of_one_number_are_refused(tmp_path, pair):
 
 
 def test_a_number_keeps_its_stem_however_a_spreadsheet_shows_it():
-    assert set(stems(pl.Series(["1001", "001001", "1001.0", "1,001", "1 001"]))[0]) == {"1001"}
+    assert set(stems(normalise(pl.Series(["1001", "001001", "1001.0", "1,001", "1 001"])))[0]) == {
+        "1001"
+    }
 
 
 def test_identifiers_that_really_differ_stay_apart(tmp_path):
@@ -110,7 +114,8 @@ def test_an_unreadable_label_is_listed_once_and_its_record_is_kept(tmp_path):
     reading = read_records(save(tmp_path, ("p", "a", ""), ("q", "b", "C50.911")), STUDY)
     assert reading.patients.labels.tolist() == [[MISSING] * 2, [UNREADABLE] * 2]
     assert [str(rejection) for rejection in reading.rejected] == [
-        "row 3, column 'site': 'C50.911' is not an ICD-O-3 site; write it like C50.9 or C509"
+        f"{tmp_path / 'reports.csv'}, row 3, column 'site': "
+        "'C50.911' is not an ICD-O-3 site; write it like C50.9 or C509"
     ]
 
 
@@ -130,8 +135,9 @@ def test_check_counts_codes_in_their_standard_spelling_commonest_first(tmp_path)
 
 
 def test_a_header_alone_holds_no_patients(tmp_path):
-    nothing = Summary(0, 0, {"site": {}, "subsite": {}}, {"site": 0, "subsite": 0}, [])
-    assert check(STUDY, save(tmp_path)) == nothing
+    summary = check(STUDY, save(tmp_path))
+    assert (summary.patients, summary.records_read, summary.text_lengths) == (0, 0, {})
+    assert (summary.labels, summary.rejected) == ({"site": {}, "subsite": {}}, [])
 
 
 @pytest.mark.skipif(not os.environ.get("EPSILO_DATA"), reason="EPSILO_DATA is not set")

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import polars as pl
 import pytest
@@ -47,7 +49,9 @@ def test_spooled_texts_come_back_in_any_order(pieces, random):
     spool, texts = Spool(), [text for piece in pieces for text in piece]
     spans = np.concatenate([spool.append(pl.Series(piece, dtype=pl.String)) for piece in pieces])
     order = np.array([random.randrange(len(texts)) for _ in texts], dtype=np.int64)
-    assert SpooledTexts(spool, spans).gather(order).to_list() == [texts[i] for i in order]
+    gathered = SpooledTexts(spool, spans).gather(order)
+    assert gathered.to_list() == [texts[i] for i in order]
+    assert pickle.loads(pickle.dumps(gathered)).to_list() == gathered.to_list()
 
 
 def test_a_spool_on_disk_gives_the_same_words_and_shows_no_file(tmp_path):

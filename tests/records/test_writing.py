@@ -1,10 +1,12 @@
 import csv
 
+import openpyxl
 import polars as pl
 import pytest
 
 from epsilo.records.writing import replacing, require_unused, write_table
 from epsilo.study.errors import EpsiloError
+from epsilo.study.tables import read_table
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1+1", "\t=1+1", "\r=1+1", "=\n1+1"]
 
@@ -80,9 +82,25 @@ def test_only_an_absent_path_or_an_empty_folder_is_unused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "remedy"), [("out.xlsx", "Give a name that ends in"), ("file/out.csv", "Cannot write")]
+    ("name", "remedy"), [("out.xls", "Give a name that ends in"), ("file/out.csv", "Cannot write")]
 )
 def test_a_path_that_cannot_be_written_is_explained(tmp_path, name, remedy):
     (tmp_path / "file").touch()
     with pytest.raises(EpsiloError, match=remedy):
         write_table([pl.DataFrame({"id": ["a"]})], tmp_path / name)
+
+
+def test_in_excel_text_stays_text_and_comes_back_unchanged(tmp_path):
+    texts = [*FORMULAS, "007", "#N/A", "<r>&</r>", "a\x1bb\x00", "http://example.org", "3/1"]
+    write_table([pl.DataFrame({"=name": texts, "number": 0.5})], path := tmp_path / "out.xlsx")
+    names, numbers = openpyxl.load_workbook(path).active.columns
+    assert {cell.data_type for cell in names} == {"s"}
+    assert {cell.value for cell in numbers[1:]} == {0.5}
+    assert read_table(path, ["=name"]).columns["=name"].to_list() == texts
+
+
+@pytest.mark.parametrize("values", [["a" * 32_768], range(2**20)], ids=["cell", "rows"])
+def test_what_excel_would_cut_off_is_refused(tmp_path, values):
+    with pytest.raises(EpsiloError, match=r"Write \.csv or \.parquet"):
+        write_table([pl.DataFrame({"value": values})], tmp_path / "out.xlsx")
+    assert not any(tmp_path.iterdir())

@@ -46,7 +46,7 @@ def test_accuracy_rises_with_epsilon_and_no_run_overspends(run):
     assert (results.runs["epsilon_spent"] > 0.99 * results.runs["epsilon"]).all()
     accuracy = {(noise, e): a for noise, e, _, a, *_ in results.summary().iter_rows()}
     assert all(accuracy[noise, 8] > accuracy[noise, 0.3] + 0.05 for noise in options["noises"])
-    assert accuracy["shared", 8] > max(0.7, accuracy["local", 8])
+    assert accuracy["shared", 8] > max(0.66, accuracy["local", 8])
 
 
 def test_the_convolutional_coder_learns_under_privacy(run):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epsilo.study.codes import BUILT_IN, UnreadableCode, list_labels
+from epsilo.study.codes import BUILT_IN, UnreadableCode, list_labels, recoder
 
 SITE, SUBSITE, HISTOLOGY, BEHAVIOR = (
     BUILT_IN[f"icd-o-3-{name}"] for name in ("site", "subsite", "histology", "behavior")
@@ -122,3 +122,31 @@ def test_the_built_in_lists_cover_the_published_code_books():
 
     assert {SUBSITE.read(code) for code in published("sites")} == set(SUBSITE.codes)
     assert all(HISTOLOGY.read(code) and BEHAVIOR.read(code) for code in published("morphology"))
+
+
+@given(
+    st.sampled_from(SUBSITE.codes),
+    st.sampled_from(["C", "c", " C ", ""]),
+    st.sampled_from([".", ",", ""]),
+)
+def test_every_spelling_of_every_subsite_is_read(code, letter, point):
+    typed = f"{letter}{code[1:3]}{point}{code[4]}"
+    assert (SITE.read(typed), SUBSITE.read(typed)) == (code[:3], code)
+
+
+@given(
+    st.sampled_from(HISTOLOGY.codes),
+    st.sampled_from(BEHAVIOR.codes),
+    st.sampled_from(["{}/{}", "M-{}/{}", "m{}{}", "{}{}", "{}{}.0", " {} / {} "]),
+)
+def test_every_spelling_of_every_morphology_is_read_and_recoded(histology, behavior, shape):
+    typed = shape.format(histology, behavior)
+    assert (HISTOLOGY.read(typed), BEHAVIOR.read(typed)) == (histology, behavior)
+    assert recoder({f"{histology}/{behavior}": "8000/3"})(typed) == "8000/3"
+    assert recoder({histology: "8000"})(typed) == f"8000/{behavior}"
+
+
+def test_a_code_is_recoded_once_and_others_are_left_alone():
+    recode = recoder({"8240/1": "8240/3", "8240/3": "8249/3", "C14.1": "C13.9", "Lt.": "2"})
+    typed = ["82401", "8240", "c141", "LT.", "8500/3", ""]
+    assert [*map(recode, typed)] == ["8240/3", "8240", "C13.9", "2", "8500/3", ""]

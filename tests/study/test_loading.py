@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from epsilo.study.errors import EpsiloError
-from epsilo.study.loading import MAX_BYTES, load_study
+from epsilo.study.loading import load_study
 from epsilo.study.schema import Study
+from epsilo.study.toml_files import MAX_CHARACTERS
 
 STUDY = """\
 name = "coding"
@@ -125,8 +126,7 @@ def test_bad_toml_is_quoted_with_its_line_number(path, line):
 def test_a_file_that_is_no_study_is_refused(path):
     with pytest.raises(EpsiloError, match="Check the path"):
         load_study(path)
-    assert "Save it as UTF-8" in refusal(path, STUDY, "utf-16")
-    assert "Is this the data?" in refusal(path, "#" * (MAX_BYTES + 1))
+    assert "Is it the data?" in refusal(path, "#" * (MAX_CHARACTERS + 1))
     assert "Not valid TOML" in refusal(path, STUDY + "delta = [")
 
 
@@ -179,3 +179,9 @@ def test_the_reference_studies_load_unchanged(name):
     assert study.name == name
     for task, wordings in study.attachments.descriptions.items():
         assert 50 < len(wordings) <= len(study.tasks[task].code_list.codes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_study_may_be_saved_as_windows_saves_it(path, encoding):
+    path.write_text(f'purpose = "Côlon"\n{STUDY}', encoding=encoding, newline="\r\n")
+    assert load_study(path).purpose == "Côlon"

@@ -1,12 +1,18 @@
 import csv
+import gzip
+import zipfile
+from datetime import date
 
+import openpyxl
 import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epsilo.study.errors import EpsiloError
-from epsilo.study.tables import read_table
+from epsilo.study.files import MAX_LINE
+from epsilo.study.pieces import MAX_FIELD, Wanted
+from epsilo.study.tables import read_table, read_whole
 
 WANTED = ["patient_id", "text"]
 CLEAN = 'patient_id,text\n007,"Côlon, biopsy"\n8,NA\n'
@@ -28,6 +34,7 @@ def save(folder, text, name="reports.csv", encoding="utf-8"):
         CLEAN + ",\n  \n\n",
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("patient_id,text", " Patient ID , TEXT"),
+        CLEAN.replace("patient_id", "PatientID"),
         "sep=,\nReports, 2024\n\n" + CLEAN,
         "patient_id;text\n007;Côlon, biopsy\n8;NA\n",
         "patient_id\ttext\n007\tCôlon, biopsy\n8\tNA\n",
@@ -66,8 +73,8 @@ def test_only_the_columns_asked_for_are_read(tmp_path):
     path = save(tmp_path, "Key,Text,Birth date\n1,a,b\n")
     assert read_table(path, ["text"], ["absent"]).columns.to_dicts() == [{"text": "a"}]
     assert read_table(path, ["text"], first_as="id").columns.columns == ["id", "text"]
-    everything = read_table(path, ["text"], everything=True)
-    assert everything.columns.columns == ["text", "key", "birth_date"]
+    everything = read_whole(Wanted(path, ["text"], everything=True))
+    assert everything.columns.columns == ["text", "key", "birthdate"]
 
 
 @pytest.mark.parametrize(
@@ -89,16 +96,25 @@ def test_an_ambiguous_file_is_refused_with_its_place(tmp_path, text, expected):
     assert expected in str(caught.value)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_refused_rather_than_guessed(tmp_path, encoding):
-    with pytest.raises(EpsiloError, match='Save it as "CSV UTF-8"'):
-        read_table(save(tmp_path, CLEAN, encoding=encoding), WANTED)
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_windows_encodings_read_like_utf_8(tmp_path, encoding):
+    assert read_table(save(tmp_path, CLEAN, encoding=encoding), WANTED).columns.rows() == ROWS
+
+
+def test_an_encoding_that_shows_too_late_is_refused_until_it_is_named(tmp_path):
+    text = f"patient_id,text\n1,{'a' * 2**21}\n2,Côlon\n"
+    assert read_table(save(tmp_path, text), WANTED).columns["text"][1] == "Côlon"
+    with pytest.raises(EpsiloError, match='encoding = "cp1252"'):
+        read_table(path := save(tmp_path, text, encoding="cp1252"), WANTED)
+    assert read_whole(Wanted(path, WANTED, encoding="cp1252")).columns["text"][1] == "Côlon"
 
 
 def test_a_file_that_is_no_table_is_refused(tmp_path):
     for path, remedy in [
         (tmp_path / "absent.csv", "Check the path"),
-        (save(tmp_path, CLEAN, "reports.xlsx"), "Give a file whose name ends in"),
+        (save(tmp_path, CLEAN, "reports.xls"), "Give a file whose name ends in"),
+        (save(tmp_path, CLEAN, "reports.xlsx"), "Not a whole Excel workbook"),
+        (save(tmp_path, CLEAN, "reports.csv.gz"), "Not a whole gzip file"),
         (save(tmp_path, CLEAN, "reports.parquet"), "Export it again"),
     ]:
         with pytest.raises(EpsiloError, match=remedy):
@@ -115,3 +131,86 @@ def test_parquet_values_become_text_and_nulls_become_blanks(tmp_path):
     assert table.rows.to_list() == [1, 2, 3]
     with pytest.raises(EpsiloError, match="Export it as text"):
         read_table(path, ["list"])
+
+
+def save_workbook(folder, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(folder / "reports.xlsx")
+    return folder / "reports.xlsx"
+
+
+def test_a_workbook_is_read_as_it_is_shown(tmp_path):
+    rows = [["Cases"], [], [None, "Patient ID", "TEXT"], [None, 7, 8500.0], [], [None, "NA", 50.9]]
+    path = save_workbook(tmp_path, Notes=[["text"]], Cases=[*rows, [None, 8, date(2020, 3, 1)]])
+    book = openpyxl.load_workbook(path)
+    book["Cases"]["B4"].number_format = "000"
+    book.save(path)
+    table = read_table(path, WANTED)
+    assert table.columns.rows() == [("007", "8500"), ("NA", "50.9"), ("8", "2020-03-01")]
+    assert (table.rows.to_list(), table.altered) == ([4, 6, 7], {"text"})
+
+
+def test_two_sheets_that_fit_are_refused_until_one_is_named(tmp_path):
+    path = save_workbook(tmp_path, Old=[WANTED, ROWS[0]], New=[WANTED, ROWS[1]])
+    with pytest.raises(EpsiloError, match="Sheets 'Old' and 'New' both"):
+        read_table(path, WANTED)
+    assert read_whole(Wanted(path, WANTED, sheet="new")).columns.rows() == ROWS[1:]
+    with pytest.raises(EpsiloError, match="Did you mean 'New'"):
+        read_whole(Wanted(path, WANTED, sheet="News"))
+
+
+def test_json_values_stay_as_written_and_inner_ones_get_dotted_names(tmp_path):
+    lines = [
+        '{"ID": 12345678901234567890, "a": {"b": ["x", "y"]}, "n": 1.10}',
+        "",
+        '{"id": "007", "n": null, "a": [{"b": true}]}',
+    ]
+    table = read_table(save(tmp_path, "\n".join(lines), "r.jsonl"), ["id", "a.b", "n"])
+    assert table.columns.rows() == [("12345678901234567890", "x\ny", "1.10"), ("007", "True", "")]
+    assert (table.rows.to_list(), table.headed) == ([1, 3], False)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"text": "cut', "Not valid JSON"),
+        ("[1]", "not an object"),
+        ('{"text": "a", "Text": "b"}', "Two keys"),
+        ('{"text": "\\ud800"}', "half of a character"),
+        ('{"text": ' + "[" * 30 + "]" * 30 + "}", "nested over 20"),
+        ("[" * 100_000, "nested over 20"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_line_of_json_is_refused_with_its_number(tmp_path, line, cause):
+    with pytest.raises(EpsiloError, match=f"line 2: .*{cause}"):
+        read_table(save(tmp_path, "{}\n" + line, "r.jsonl"), ["text"])
+
+
+def test_columns_that_nobody_asked_for_do_not_stop_an_import(tmp_path, caplog):
+    path = save(tmp_path, "text,note,Note\na,b,c\n")
+    pl.DataFrame({"text": ["a"], "list": [[1]]}).write_parquet(other := tmp_path / "r.parquet")
+    for own in path, other:
+        assert read_whole(Wanted(own, ["text"], everything=True)).columns.columns == ["text"]
+    assert caplog.text.count("is left out") == 2
+
+
+def test_past_a_limit_a_file_is_refused(tmp_path):
+    (bomb := tmp_path / "bomb.csv.gz").write_bytes(gzip.compress(b"text\n" + b"a" * 30_000_000))
+    with zipfile.ZipFile(book := tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/sharedStrings.xml", bytes(30_000_000))
+    pl.DataFrame({"text": ["a" * (MAX_FIELD + 1)]}).write_parquet(long := tmp_path / "long.pq")
+    for path, limit in [
+        (bomb, "500 times its size"),
+        (book, "500 times its size"),
+        (long, "row 1, column 'text': This value has over 10,000,000"),
+        (save(tmp_path, f'text\n"{"a" * (MAX_FIELD + 1)}"'), "under 10,000,000 characters"),
+        (save(tmp_path, "a" * (MAX_LINE + 2**21), "line.csv"), "over 50,000,000 bytes"),
+        (save(tmp_path, "text" + ",a" * 5000, "wide.csv"), "Over 5,000 columns"),
+    ]:
+        with pytest.raises(EpsiloError, match=limit):
+            read_table(path, ["text"])

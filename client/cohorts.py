@@ -1,0 +1,50 @@
+"""Each patient stays for ever in the cohort of their first import.
+
+The ledger remembers that under a keyed hash of their identifier, which outlives their records.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable
+
+import polars as pl
+
+from ..records.identifiers import stems
+from ..study.errors import EpsiloError
+from .home import RegistryHome
+
+_AT_ONCE = 100_000
+
+
+def assign_cohorts(
+    home: RegistryHome, patients: pl.Series, cohort: str, refuse: Callable[[str], EpsiloError]
+) -> tuple[pl.Series, int]:
+    """Return each patient's cohort, and how many patients are new. Call it in a transaction.
+
+    `refuse` makes the error for a patient who is known under another spelling.
+    """
+    keyed, cohorts, count = hashlib.blake2b(key=home.identity.cohort_key, digest_size=16), [], 0
+
+    def conceal(text: str) -> str:
+        (own := keyed.copy()).update(text.encode())
+        return own.hexdigest()
+
+    query = "SELECT * FROM patients WHERE stem IN (SELECT value FROM json_each(?))"
+    for start in range(0, len(patients), _AT_ONCE):
+        piece = patients.slice(start, _AT_ONCE)
+        names, first, second = (own.to_list() for own in (piece, *stems(piece)))
+        hidden = {text: conceal(text) for text in {*names, *first, *second}}
+        found = home.database.run(query, json.dumps([*hidden.values()]))
+        known, new = {row["stem"]: row for row in found}, {}
+        for patient, *readings in zip(names, first, second, strict=True):
+            spelling, one, other = hidden[patient], hidden[readings[0]], hidden[readings[1]]
+            rows = [known[stem] for stem in (one, other) if stem in known] if known else []
+            if not rows:
+                new[one] = new[other] = spelling
+                count += 1
+            elif all(row["spelling"] != spelling for row in rows):
+                raise refuse(patient)
+            cohorts.append(rows[0]["cohort"] if rows else cohort)
+        entries = ((stem, new[stem], cohort) for stem in sorted(new))
+        home.database.run_many("INSERT INTO patients VALUES (?, ?, ?)", entries)
+    return pl.Series(cohorts, dtype=pl.String), count

@@ -1,0 +1,46 @@
+"""Finds the table in rows of cells, as a CSV file or a worksheet has them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import polars as pl
+
+from .errors import EpsiloError
+from .pieces import Table, Wanted, measure_values, split_by_size
+
+ROWS_ABOVE_HEADER = 20
+
+Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    row: int
+
+    def rank(self, wanted: Wanted) -> tuple[tuple[int, int], int, int]:
+        """The best header is the first row that has the most wanted columns."""
+        return wanted.count_in(self.names), -self.row, len(self.names)
+
+    def is_repeated(self, cells: list[str]) -> bool:
+        """Files joined end to end repeat their header, and with it any byte-order mark."""
+        return cells[1:] == self.names[1:] and cells[0].strip('\ufeff"') == self.names[0]
+
+
+def is_blank(cells: list[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def refuse_empty(wanted: Wanted) -> EpsiloError:
+    return EpsiloError(f"{wanted.path}: The file is empty. It needs a header and rows.")
+
+
+def cut_grid(wanted: Wanted, found: dict[str, int], rows: Iterable[Row]) -> Iterator[Table]:
+    """Return the columns at the positions in `found`. Every row must reach the last of them."""
+    for piece in split_by_size(rows, lambda row: measure_values(row[1], len(row[1]))):
+        columns = [
+            pl.Series(name, [cells[position] for _, cells in piece], pl.String)
+            for name, position in found.items()
+        ]
+        numbers = pl.Series([number for number, _ in piece], dtype=pl.Int64)
+        yield Table(wanted.path, pl.DataFrame(columns), numbers)
