@@ -20,6 +20,7 @@ from ..records.mapping import Mapping
 from ..records.naaccr import STAND_INS
 from ..records.reading import Reading, group_records
 from ..records.sources import DISPLACED, Files, Source, as_source
+from ..records.threads import map_ahead
 from ..records.writing import replacing, scratch_folder
 from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
@@ -31,6 +32,7 @@ from .cohorts import assign_cohorts
 from .home import RegistryHome
 
 _ABOUT, _PATIENTS, _COHORT = "about.json", "patients.parquet", "the cohort"
+_PIECE = "records-{:06}.parquet"
 
 
 class _Destination(Frozen):
@@ -79,14 +81,13 @@ def add_records(
     to = validate(_Destination, {"dataset": dataset, "cohort": cohort, "patient": patient})
     source = as_source(files)
     mapping = source.mapping or _latest_mapping(home, to.dataset)
-    intake, count = Intake(replace(source, mapping=mapping), to.patient), 0
+    intake = Intake(replace(source, mapping=mapping), to.patient)
     usual = [name for name in STAND_INS if name != column_key("patient_id")]
     # The ledger is locked only at the end, so a long import holds up no study.
     with scratch_folder(home.subfolder("records")) as staged:
         mapped = [*mapping.columns, *mapping.recode]
-        for number, records in enumerate(intake.read(mapped, usual, everything=True)):
-            _write(records, staged / f"records-{number:06}.parquet")
-            count += len(records)
+        pieces = enumerate(intake.read(mapped, usual, everything=True))
+        count = sum(map_ahead(lambda own: _write(own[1], staged / _PIECE.format(own[0])), pieces))
         about = _About(
             dataset=to.dataset,
             cohort=to.cohort,
@@ -248,7 +249,8 @@ def _read_about(folder: Path) -> _About:
     return validate(_About, json.loads((folder / _ABOUT).read_bytes()), source=folder / _ABOUT)
 
 
-def _write(records: pl.DataFrame, path: Path) -> None:
+def _write(records: pl.DataFrame, path: Path) -> int:
     path.touch(0o600)
     with path.open("wb") as file:
         records.write_parquet(file, compression_level=1, statistics=False)
+    return len(records)

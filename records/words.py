@@ -15,6 +15,7 @@ from scipy.sparse import csr_array
 from .masking import change_beyond_ascii
 from .patients import Indices
 from .texts import TEXTS_AT_ONCE, Texts, encode_texts, split_texts
+from .threads import map_ahead
 
 BUCKET_BITS = 18
 BUCKETS = 2**BUCKET_BITS
@@ -77,15 +78,14 @@ class Bags:
 def hash_words(texts: Texts) -> Tokens:
     """Return each text's words, which are runs of letters and digits, as bucket numbers."""
     ids, lengths = bytearray(), []  # it grows in place, where joining arrays takes twice the room
-    for piece in split_texts(texts):
-        stems, counts = _find_stems(piece)
-        ids += _hash(stems).tobytes()
+    for buckets, counts in map_ahead(_hash_piece, split_texts(texts)):
+        ids += buckets.tobytes()
         lengths.append(counts)
     return Tokens(np.frombuffer(ids, np.int32), np.cumsum(np.concatenate([[0], *lengths])))
 
 
-def _find_stems(texts: pl.Series) -> tuple[NDArray[np.uint64], Indices]:
-    """Return every word's stem, and how many each text has, without making a string of each."""
+def _hash_piece(texts: pl.Series) -> tuple[NDArray[np.int32], Indices]:
+    """Return every word's bucket, and how many each text has, without making a string of each."""
     texts = change_beyond_ascii(
         texts, lambda wide: wide.str.to_lowercase().str.replace_all(_WIDE_SEPARATOR, " ")
     )
@@ -101,7 +101,7 @@ def _find_stems(texts: pl.Series) -> tuple[NDArray[np.uint64], Indices]:
         zlib.crc32(content[start:end].decode()[:_STEM].encode())
         for start, end in zip(starts[wide].tolist(), ends[wide].tolist(), strict=True)
     ]
-    return stems, np.diff(np.searchsorted(starts, bounds))
+    return _hash(stems), np.diff(np.searchsorted(starts, bounds))
 
 
 def _hash(stems: NDArray[np.uint64]) -> NDArray[np.int32]:
@@ -116,8 +116,8 @@ def bag_words(words: Tokens) -> Bags:
     # Room that is never written to takes no memory.
     arrays = [np.empty(len(words.ids), kind) for kind in (np.int32, np.uint16, np.float32)]
     starts = np.zeros(len(words) + 1, np.int32 if len(words.ids) < 2**31 else np.int64)
-    for rows, piece in words.pieces():
-        own_starts, *entries = _bag_piece(piece)
+    bagged = map_ahead(lambda piece: (piece[0], *_bag_piece(piece[1])), words.pieces())
+    for rows, own_starts, *entries in bagged:
         starts[rows.start : rows.stop + 1] = starts[rows.start] + own_starts
         for array, values in zip(arrays, entries, strict=True):
             array[starts[rows.start] : starts[rows.stop]] = values

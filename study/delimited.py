@@ -1,17 +1,24 @@
 """Reads CSV and its kin. Where a value may be under the wrong name, the file is refused."""
 
 import csv
+import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
+import polars as pl
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+
+from . import pieces
 from .errors import EpsiloError
 from .files import open_text
 from .grids import ROWS_ABOVE_HEADER, Header, Row, cut_grid, is_blank, refuse_empty
 from .pieces import MAX_FIELD, Table, Wanted
 
 _DELIMITERS = ",;\t|"
-_LONGEST_HEADER = 200_000  # characters
+_LONGEST_HEADER = _LONGEST_REPORT = 200_000  # characters
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD))
 
@@ -21,8 +28,54 @@ def read_delimited(wanted: Wanted) -> Iterator[Table]:
         top = list(itertools.islice(file, ROWS_ABOVE_HEADER))
         header, delimiter, last_line = _find_header(wanted, top)
         found = wanted.locate(header.names)
-        lines = itertools.chain(top[last_line:], file)
-        yield from cut_grid(wanted, found, _read_rows(wanted.path, lines, header, delimiter))
+        block, last_row = _read_block(file, "".join(top[last_line:])), header.row
+        while (cells := _parse_regular(block, header, delimiter)) is not None:
+            rows = pl.int_range(last_row + 1, (last_row := last_row + len(cells)) + 1, eager=True)
+            columns = {name: cells.to_series(position) for name, position in found.items()}
+            yield Table(wanted.path, pl.DataFrame(columns), rows)
+            block = _read_block(file)
+        lines = itertools.chain(io.StringIO(block, newline=""), file)
+        rest = _read_rows(wanted.path, lines, header, delimiter, last_row)
+        yield from cut_grid(wanted, found, rest)
+
+
+def _read_block(file: TextIO, start: str = "") -> str:
+    """Return whole lines, which end outside quotes unless a quote is astray."""
+    lines = [start, file.read(pieces.PIECE_SIZE // 2), file.readline()]
+    quotes, extra = sum(line.count('"') for line in lines), 0
+    while quotes % 2 and extra < _LONGEST_REPORT and (line := file.readline()):
+        lines.append(line)
+        quotes, extra = quotes + line.count('"'), extra + len(line)
+    return "".join(lines)
+
+
+def _parse_regular(block: str, header: Header, delimiter: str) -> pl.DataFrame | None:
+    """Return the rows if they are as a program writes them, with nothing to skip or to refuse.
+
+    Arrow is several times faster than `csv`, but it forgives stray quotes and counts no rows.
+    """
+    value = rf'(?:"[^"]*(?:""[^"]*)*"|[^"{delimiter}\r\n \ufeff][^"{delimiter}\r\n]*)?'
+    regular = rf"\A(?:{value}(?:[{delimiter}]|\r?\n))*{value}\z"
+    if not block or not pl.Series([block]).str.contains(regular).item():
+        return None
+    names, content = [str(number) for number in range(len(header.names))], block.encode()
+    try:
+        parsed = arrow_csv.read_csv(
+            pa.py_buffer(content),
+            arrow_csv.ReadOptions(
+                use_threads=False, block_size=len(content) + 1, column_names=names
+            ),
+            arrow_csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    cells = pl.DataFrame(parsed)
+    firsts = cells.to_series().str.strip_chars('\ufeff"')
+    doubtful = cells.filter(~firsts.str.contains(r"[^\s\x1c-\x1f]") | (firsts == header.names[0]))
+    return None if any(header.skips(list(row)) for row in doubtful.iter_rows()) else cells
 
 
 def _find_header(wanted: Wanted, top: Sequence[str]) -> tuple[Header, str, int]:
@@ -41,13 +94,15 @@ def _find_header(wanted: Wanted, top: Sequence[str]) -> tuple[Header, str, int]:
     return max(readings, key=lambda reading: reading[0].rank(wanted))
 
 
-def _read_rows(path: Path, lines: Iterable[str], header: Header, delimiter: str) -> Iterator[Row]:
-    names, number = header.names, header.row
+def _read_rows(
+    path: Path, lines: Iterable[str], header: Header, delimiter: str, last_row: int
+) -> Iterator[Row]:
+    names, number = header.names, last_row
     width = max(i for i, name in enumerate(names, 1) if name.strip())
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        for number, row in enumerate(reader, header.row + 1):
-            if is_blank(row) or header.is_repeated(row):
+        for number, row in enumerate(reader, last_row + 1):
+            if header.skips(row):
                 continue
             if len(row) != width and (len(row) < width or not is_blank(row[len(names) :])):
                 raise EpsiloError(

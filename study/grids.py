@@ -22,9 +22,9 @@ class Header:
         """The best header is the first row that has the most wanted columns."""
         return wanted.count_in(self.names), -self.row, len(self.names)
 
-    def is_repeated(self, cells: list[str]) -> bool:
+    def skips(self, cells: list[str]) -> bool:
         """Files joined end to end repeat their header, and with it any byte-order mark."""
-        return cells[1:] == self.names[1:] and cells[0].strip('\ufeff"') == self.names[0]
+        return is_blank(cells) or [cells[0].strip('\ufeff"'), *cells[1:]] == self.names
 
 
 def is_blank(cells: list[str]) -> bool:

@@ -39,7 +39,7 @@ def read_workbook(wanted: Wanted) -> Iterator[Table]:
                 if number > MAX_ROWS:
                     raise ValueError
                 shown = [_show(cell) for cell in row]
-                if not is_blank(shown) and not header.is_repeated(shown):
+                if not header.skips(shown):
                     altered.update(name for name, i in found.items() if _is_altered(row[i].value))
                     yield number, shown
 

@@ -1,7 +1,7 @@
 import polars as pl
 import pytest
 
-from epsilo.client import enrolment, store
+from epsilo.client import enrolment
 from epsilo.client.store import (
     add_records,
     latest_snapshot,
@@ -135,19 +135,18 @@ def test_a_file_that_is_cut_short_leaves_the_earlier_import_intact(
     assert add_records(home, tmp_path / "new" / "a.csv", dataset="pathology").new_patients == 1
 
 
-def test_a_removal_during_an_import_fails_it_whole(home, monkeypatch):
+def test_a_removal_during_an_import_fails_it_whole(home, tmp_path, monkeypatch):
     add(home, table(("p", "1", "one"), ("q", "1", "two")))
-    monkeypatch.setattr(pieces, "PIECE_SIZE", 1)
-    write = store._write
+    monkeypatch.setattr(pieces, "PIECE_SIZE", 20_000)
+    path = export(tmp_path / "r.jsonl", [(f"r{n}", "x" * 30_000, "", "") for n in range(90)])
+    removed = []
 
-    def write_then_remove(records, path):
-        write(records, path)
-        monkeypatch.setattr(store, "_write", write)
-        remove_patient(home, "p")
+    def remove_halfway(what, done, total):
+        if done > total / 2 and not removed:
+            removed.append(remove_patient(home, "p"))
 
-    monkeypatch.setattr(store, "_write", write_then_remove)
     with pytest.raises(EpsiloError, match="Cannot write here"):
-        add(home, table(*((f"r{n}", "1", "x") for n in range(600))))
+        add_records(home, Source((path,), progress=remove_halfway), dataset="pathology")
     assert held(home) == [("q", "two")]
 
 

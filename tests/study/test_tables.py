@@ -2,6 +2,7 @@ import csv
 import gzip
 import zipfile
 from datetime import date
+from unittest.mock import patch
 
 import openpyxl
 import polars as pl
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from epsilo.study import delimited, pieces
 from epsilo.study.errors import EpsiloError
 from epsilo.study.files import MAX_LINE
 from epsilo.study.pieces import MAX_FIELD, Wanted
@@ -57,6 +59,35 @@ def test_any_quoted_text_comes_back_unchanged(tmp_path_factory, texts, delimiter
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows([WANTED, *rows])
     assert read_table(path, WANTED).columns.rows() == rows
+
+
+CELLS = st.sampled_from(
+    ["a", "", "é", '"a,\n""b"', '""'] * 6 + ['"', 'a"', ' "a"', " ", "\ufeff", "text"]
+)
+LINES = st.tuples(
+    CELLS,
+    st.sampled_from([","] * 20 + ["", ",,"]),
+    CELLS,
+    st.sampled_from(["\n", "\r\n"] * 9 + ["\r", ""]),
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(LINES.map("".join), max_size=8), st.integers(2, 60))
+def test_the_fast_parser_gives_what_the_careful_one_gives(tmp_path_factory, lines, size):
+    path = save(tmp_path_factory.getbasetemp(), "patient_id,text\n" + "1,a\n" * 25 + "".join(lines))
+
+    def outcome():
+        try:
+            table = read_table(path, WANTED)
+        except EpsiloError as error:
+            return str(error)
+        return table.columns.rows(), table.rows.to_list()
+
+    with patch.object(pieces, "PIECE_SIZE", size):
+        fast = outcome()
+    with patch.object(delimited, "_parse_regular", return_value=None):
+        assert fast == outcome()
 
 
 def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
@@ -208,7 +239,7 @@ def test_past_a_limit_a_file_is_refused(tmp_path):
         (bomb, "500 times its size"),
         (book, "500 times its size"),
         (long, "row 1, column 'text': This value has over 10,000,000"),
-        (save(tmp_path, f'text\n"{"a" * (MAX_FIELD + 1)}"'), "under 10,000,000 characters"),
+        (save(tmp_path, f'text\n"{"a" * (MAX_FIELD + 1)}"'), "10,000,000 characters"),
         (save(tmp_path, "a" * (MAX_LINE + 2**21), "line.csv"), "over 50,000,000 bytes"),
         (save(tmp_path, "text" + ",a" * 5000, "wide.csv"), "Over 5,000 columns"),
     ]:
