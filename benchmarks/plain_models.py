@@ -8,9 +8,9 @@ import math
 
 import torch
 from torch import nn
-from torch.nn.functional import elu, normalize, pad, scaled_dot_product_attention
+from torch.nn.functional import elu, pad, scaled_dot_product_attention
 
-from epsilo.models.transformer import VECTOR_LENGTH
+from epsilo.models.layers import standardise
 from epsilo.study.encoders import make_encoder
 
 PADDING = -1
@@ -34,7 +34,7 @@ class CNN(nn.Module):
             touches_padding = tokens[:, None, convolution.kernel_size[0] - 1 :] == PADDING
             windows = convolution(embedded).masked_fill(touches_padding, 0)
             pooled.append(windows.max(dim=2).values.relu())
-        return self.heads(self.dropout(torch.cat(pooled, dim=1)))
+        return self.heads(self.dropout(standardise(torch.cat(pooled, dim=1))))
 
     def arrange(self, of):
         filters = [of(c.weight).permute(2, 0, 1) for c in self.convolutions]
@@ -74,9 +74,8 @@ class HiSAN(nn.Module):
         tokens = pad(tokens, (0, -tokens.shape[1] % self.line), value=PADDING)
         embedded = self.embedding(tokens.clamp(min=0)) * math.sqrt(self.embedding.embedding_dim)
         lines = self.words(embedded, real := tokens != PADDING, self.line)
-        return self.heads(
-            self.lines(lines, real[:, :: self.line].contiguous(), lines.shape[1])[:, 0]
-        )
+        report = self.lines(lines, real[:, :: self.line].contiguous(), lines.shape[1])
+        return self.heads(standardise(report[:, 0]))
 
     def arrange(self, of):
         return [of(parameter) for parameter in self.parameters()]
@@ -105,7 +104,7 @@ class Transformer(nn.Module):
         real = tokens != PADDING
         places = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
         states = self.encoder(tokens.clamp(min=0), real, position_ids=places).last_hidden_state
-        return self.heads(VECTOR_LENGTH * normalize((states * real[..., None]).sum(dim=1)))
+        return self.heads(standardise((states * real[..., None]).sum(dim=1)))
 
     def arrange(self, of):
         return [of(parameter) for parameter in self.parameters() if parameter.requires_grad]

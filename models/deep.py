@@ -60,7 +60,7 @@ class DeepCoder(nn.Module):
         return torch.autocast(self.kept_codes.device.type, torch.bfloat16, self._is_mixed)
 
     def classify(self, vectors: Tensor) -> list[Scores]:
-        logits = self.heads(vectors.float())
+        logits = self.heads(vectors)
         return [
             Scores(codes.expand(len(logits), -1), own)
             for codes, own in zip(

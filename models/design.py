@@ -38,7 +38,7 @@ PACES = {
     "linear": Pace(longest_step=105.0, tolerated_noise=1.7),
     "mtcnn": Pace(longest_step=5.0, tolerated_noise=0.6),
     "hisan": Pace(longest_step=2.0, tolerated_noise=0.1),
-    "head": Pace(longest_step=5.0, tolerated_noise=0.5),
+    "head": Pace(longest_step=15.0, tolerated_noise=1.0),
     "lora": Pace(longest_step=2.0, tolerated_noise=0.1),
     "all": Pace(longest_step=0.5, tolerated_noise=0.01),
 }

@@ -12,7 +12,7 @@ from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
 from .deep import DeepCoder, Lexicon, Reader, Reading
-from .layers import Dense, Dropout
+from .layers import Dense, Dropout, standardise
 
 
 class AttentionCoder(DeepCoder):
@@ -40,7 +40,8 @@ class AttentionCoder(DeepCoder):
             embedded = self.lexicon(torch.from_numpy(distinct).to(device))
             embedded = embedded * math.sqrt(self.lexicon.embedding_dim)
             lines = self.words(embedded, torch.from_numpy(places).to(device), dropout)
-            return self.lines(lines, torch.arange(len(lines), device=device)[None], dropout)[0]
+            report = self.lines(lines, torch.arange(len(lines), device=device)[None], dropout)
+        return standardise(report[0])
 
 
 class Block(nn.Module):

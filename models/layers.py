@@ -10,6 +10,7 @@ from torch.backends import mkldnn
 
 Dropout = Callable[[Tensor, float], Tensor]
 
+_LENGTH = 8.0  # the longer, the more of a clipped gradient goes to the heads
 _WORTH_CONVERTING = 32  # rows and columns
 
 
@@ -32,6 +33,15 @@ def dropout_from(take: Callable[[int], bytes]) -> Dropout:
         return values * factors.mul_(256 / (256 - dropped)).view(values.shape)
 
     return dropout
+
+
+def standardise(vectors: Tensor) -> Tensor:
+    """Return `vectors` centred, and of one length. No weight or other record has a part in it.
+
+    Otherwise most of a clipped gradient goes on what all records have in common.
+    """
+    size = vectors.shape[-1]
+    return nn.functional.layer_norm(vectors.float(), (size,), eps=1e-6) * (_LENGTH / size**0.5)
 
 
 def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

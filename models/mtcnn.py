@@ -18,7 +18,7 @@ from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
 from .deep import DeepCoder, Lexicon, Reader, Reading
-from .layers import Dropout, multiply
+from .layers import Dropout, multiply, standardise
 from .pieces import Piece, ScaledRows, sum_rows
 
 _SEATS = 128
@@ -54,7 +54,7 @@ class ConvolutionalCoder(DeepCoder):
 
         def read(record: int, dropout: Dropout) -> Reading:
             peaks, winners = self._search(texts[record], products, places)
-            vector = dropout((peaks + self.biases).relu(), self.settings.dropout)
+            vector = dropout(standardise((peaks + self.biases).relu()), self.settings.dropout)
             return Reading(vector, partial(self._complete, winners, lengths))
 
         return read

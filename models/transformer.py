@@ -17,11 +17,10 @@ from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
 from .deep import DeepCoder, Reader, Reading
-from .layers import Dense, Dropout
+from .layers import Dense, Dropout, standardise
 from .subwords import find_markers, load_tokenizer
 
 _TOKENS_AT_ONCE = 2048
-VECTOR_LENGTH = 8.0  # the longer, the more of a clipped gradient goes to the heads
 # What the attention's query and value layers are called, in one family or another.
 _ADAPTED = {"query", "value", "q", "v", "q_lin", "v_lin", "q_proj", "v_proj", "Wqkv"}
 _ADAPTED |= {"query_proj", "value_proj"}
@@ -63,7 +62,7 @@ class TransformerCoder(DeepCoder):
         sums: list = [
             add_up(*part) for part in zip(ids.split(step), masks.split(step), strict=True)
         ]
-        return VECTOR_LENGTH * nn.functional.normalize(torch.stack(sums).sum(dim=0), dim=0)
+        return standardise(torch.stack(sums).sum(dim=0))
 
     def _add_up(self, ids: Tensor, masks: Tensor) -> Tensor:
         with self.mixed_precision():
