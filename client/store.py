@@ -172,9 +172,9 @@ def remove_patient(home: RegistryHome, identifier: str) -> int:
 
     with home.database.transaction():
         # Hidden names are of work that was killed. If it is still under way, it now fails whole.
-        for folder in list(home.subfolder("records").glob(".*")):
+        for folder in list(home.subfolder("records").glob(".*/")):
             shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.old")))
-        for folder in home.subfolder("records").iterdir():
+        for folder in home.subfolder("records").glob("*/"):
             for draft in folder.glob(".*"):
                 draft.unlink()
             removed += sum(map(strike, _list_pieces(folder)))

@@ -5,6 +5,7 @@ import unicodedata
 
 from ..study.codes import BUILT_IN, UnreadableCode
 from ..study.schema import Ages, Sites, Years
+from .masking import MONTH
 
 _OLDEST = 130  # NAACCR writes 999 for an unknown age
 _YEAR, _NUMBER, _WORD, _GAP = (
@@ -13,14 +14,17 @@ _YEAR, _NUMBER, _WORD, _GAP = (
     r"[^\W\d]{3,}",
     "[ ./,-]+",
 )
+_AGE = re.compile(r"(\d+(?:[.,]\d+)?(?:e[+-]?\d\d?)?)(?: ?(?:y|yrs?|years?))?", re.IGNORECASE)
 _TIME = r"(?:(?:T|,? +)\d\d?:\d\d.*)?"
 # Only the year is needed, so it does not matter whether the day or the month comes first.
 _DATES = [
-    re.compile(shape + _TIME)
+    re.compile(shape + _TIME, re.IGNORECASE)
     for shape in (
         rf"{_YEAR}(?:(?:0\d|1[0-2]|99)(?:[0-3]\d|99)?(?:\d{{4}}|\d{{6}})?)?(?:[.,]0+)?",
-        rf"{_YEAR}{_GAP}(?:{_NUMBER}|{_WORD})(?:{_GAP}{_NUMBER})?\.?",
-        rf"(?:(?:{_NUMBER}|{_WORD}|de|of){_GAP}){{1,4}}{_YEAR}",
+        rf"{_YEAR}{_GAP}(?:{_NUMBER}|{MONTH})(?:{_GAP}{_NUMBER})?\.?",
+        # Beside a day, any word may be a month or a weekday. Alone, it may be `before`.
+        rf"(?:{_WORD}{_GAP}){{0,2}}{_NUMBER}{_GAP}(?:(?:{_NUMBER}|{_WORD}){_GAP})?{_YEAR}",
+        rf"{MONTH}{_GAP}{_YEAR}",
         rf"\d\d?[A-Za-z]{{3}}{_YEAR}(?::.*)?",  # as SAS writes them
     )
 ]
@@ -48,7 +52,7 @@ def read_year(typed: str) -> int:
 
 def read_age(typed: str) -> int:
     """Return the years completed."""
-    match = re.fullmatch(r"(\d{1,3})(?:[.,]\d+)?(?: ?(?:y|yrs?|years?))?", typed, re.IGNORECASE)
-    if not match or int(match[1]) > _OLDEST:
+    match = _AGE.fullmatch(typed)
+    if not match or (age := float(match[1].replace(",", "."))) >= _OLDEST + 1:
         raise UnreadableCode(f"is not an age in years, from 0 to {_OLDEST}")
-    return int(match[1])
+    return int(age)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -39,6 +40,7 @@ def read_hl7(wanted: Wanted, linkage: Linkage | None = None) -> Iterator[Table]:
     """With no `linkage`, `patient_id` is the laboratory's, which is of no use for training."""
     rejected: list[Rejection] = []
     altered = linkage.altered if linkage else ()
+    in_linkage = replace(wanted, path=linkage.path) if linkage else wanted  # to blame for a column
     with open_text(wanted.path, wanted.encoding, wanted.on_read) as file:
         messages = split_messages(wanted.path, file)
         reports = (r for m in messages for r in _read_reports(wanted.path, m, rejected))
@@ -51,12 +53,12 @@ def read_hl7(wanted: Wanted, linkage: Linkage | None = None) -> Iterator[Table]:
                 columns, linked = linkage.join(wanted.path, columns, rows, rejected)
                 columns = columns.filter(linked)
                 rows, versions = rows.filter(linked), versions.filter(linked)
-            found = wanted.locate(columns.columns)
+            found = in_linkage.locate(names := columns.columns)
             yield Table(
                 wanted.path,
                 pl.DataFrame({name: columns.to_series(i) for name, i in found.items()}),
                 rows,
-                frozenset(n for n, i in found.items() if columns.columns[i] in altered),
+                frozenset(n for n, i in found.items() if names[i] in altered),
                 versions=versions,
                 rejected=tuple(rejected),
                 unlinked=len(piece) - len(rows),

@@ -26,7 +26,7 @@ MARKS = {
     PATIENT: pl.String,
     RECORD: pl.String,  # blank if the record has no name
     VERSION: pl.String,  # null unless the format ranks a record's copies
-    FILE: pl.Categorical,
+    FILE: pl.String,
     PART: pl.Int64,  # tells apart two files of one name
     ROW: pl.Int64,
 }
@@ -90,7 +90,7 @@ class Intake:
             normalise(typed).alias(PATIENT),
             pl.lit("" if record is None else trim_zeros(normalise(record))).alias(RECORD),
             pl.lit(table.versions, pl.String).alias(VERSION),
-            pl.lit(table.name, pl.Categorical).alias(FILE),
+            pl.lit(table.name).alias(FILE),
             pl.lit(part, pl.Int64).alias(PART),
             table.rows.alias(ROW),
         )

@@ -17,7 +17,7 @@ class Linkage:
     def __init__(self, path: Path, mapping: Mapping) -> None:
         accession, laboratory = (mapping.own_names(n)[0] for n in ("accession", "laboratory"))
         table = read_whole(Wanted(path, [accession], [laboratory], everything=True))
-        self._path, self.altered = path, table.altered
+        self.path, self.altered = path, table.altered
         self._columns = table.columns.rename(column_key)
         self._by_laboratory = laboratory in table.columns
         self._laboratories: dict[tuple[str, str], str] = {}
@@ -53,7 +53,7 @@ class Linkage:
             ) != laboratory and not key[1]:
                 raise EpsiloError(
                     f"{path}, line {line}: Laboratories {first!r} and {laboratory!r} both use "
-                    f"accession {accession!r}. Add a 'laboratory' column to {self._path}."
+                    f"accession {accession!r}. Add a 'laboratory' column to {self.path}."
                 )
         found = pl.Series(positions, dtype=pl.Int64)
         links = self._columns.select(pl.all().gather(found))

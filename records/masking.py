@@ -10,7 +10,7 @@ import polars as pl
 MASK = "[masked]"
 
 _DAY, _TWO, _YEAR = r"(?:[012]?\d|3[01])", r"(?:[012]\d|3[01])", r"(?:19|20)\d\d"
-_MONTH = (
+MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
     r"|sep(?:t(?:ember)?)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
 )
@@ -20,8 +20,8 @@ _DATES = (
     rf"\b{_DAY}[.-]{_DAY}[.-]{_YEAR}\b",
     rf"\b{_TWO}(?:\.{_TWO}\.|-{_TWO}-)\d\d\b",
     rf"\b{_YEAR}[/.-]{_DAY}[/.-]{_DAY}\b",
-    rf"\b{_DAY}(?:st|nd|rd|th)?[ -]{_MONTH}(?:\.?,? {_YEAR}|-(?:19|20)?\d\d)\b",
-    rf"\b{_MONTH}\.? (?:{_DAY}(?:st|nd|rd|th)?,? )?{_YEAR}\b",
+    rf"\b{_DAY}(?:st|nd|rd|th)?[ -]{MONTH}(?:\.?,? {_YEAR}|-(?:19|20)?\d\d)\b",
+    rf"\b{MONTH}\.? (?:{_DAY}(?:st|nd|rd|th)?,? )?{_YEAR}\b",
 )
 _PHONES = (
     r"(?:\+?\b1[ .-])?(?:\(\d{3}\) ?|\b\d{3}[ .-])\d{3}[.-]\d{4}\b",

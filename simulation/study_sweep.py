@@ -27,6 +27,7 @@ from ..records.sources import Files, as_source
 from ..records.writing import require_unused
 from ..study.errors import EpsiloError
 from ..study.loading import load_study
+from ..study.names import column_key
 from ..study.schema import MAX_REGISTRIES, Noise, Privacy, Study
 from ..study.validation import validate
 from .dealing import deal_by_name, deal_evenly
@@ -90,6 +91,8 @@ def _read(
     path: Files, study: Study, column: str | None, registries: int, *, required: bool
 ) -> Dealt:
     wanted = [] if column is None else [column]
+    if column is not None and column_key(column) == column_key(study.data.patient):
+        raise EpsiloError(f"{column!r} names the patients. Give the column of their registries.")
     reading = read_records(source := as_source(path), study, others=wanted, optional=not required)
     if rejected := reading.rejected:
         _logger.warning(

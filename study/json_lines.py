@@ -1,5 +1,6 @@
 """Reads JSON Lines: one object a line. Numbers stay as they are written."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +21,10 @@ _DECODER = json.JSONDecoder(
 def read_json_lines(wanted: Wanted) -> Iterator[Table]:
     with open_text(wanted.path, wanted.encoding, wanted.on_read) as file:
         lines = ((n, line) for n, line in enumerate(file, 1) if line.strip("\ufeff \t\r\n"))
-        yield from tabulate(wanted, ((n, _read_line(wanted, n, line)) for n, line in lines))
+        records = ((number, _read_line(wanted, number, line)) for number, line in lines)
+        if (first := next(records, None)) is None:
+            raise EpsiloError(f"{wanted.path}: The file is empty. It needs an object on each line.")
+        yield from tabulate(wanted, itertools.chain([first], records))
 
 
 def _read_line(wanted: Wanted, number: int, line: str) -> dict[str, str]:
@@ -40,7 +44,7 @@ def _read_line(wanted: Wanted, number: int, line: str) -> dict[str, str]:
     except ValueError as error:
         cause = str(error)
     raise EpsiloError(
-        f"{wanted.path}, line {number}: {cause}. Write each record on one line, like "
+        f"{wanted.path}, line {number}: {cause}. Write each record on one line, in no array, like "
         '{"patient_id": "007", "text": "..."}.'
     )
 

@@ -105,7 +105,7 @@ class Wanted:
 
     def locate(self, header: Sequence[str]) -> dict[str, int]:
         """Return the position of each wanted column that `header` has."""
-        limit_columns(self.path, len(header))
+        limit_columns(self.path, sum(map(bool, header)))
         positions: dict[str, list[int]] = {}
         for position, name in enumerate(header):
             positions.setdefault(column_key(name), []).append(position)

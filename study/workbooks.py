@@ -97,6 +97,9 @@ def _find_header(wanted: Wanted, sheet: Any) -> Header | None:
     sheet.reset_dimensions()  # some programs state too few rows
     top = enumerate(itertools.islice(sheet.iter_rows(), ROWS_ABOVE_HEADER), 1)
     headers = [Header([_show(cell) for cell in cells], row) for row, cells in top]
+    for header in headers:
+        while header.names and not header.names[-1]:  # cells that only have a format
+            header.names.pop()
     filled = (header for header in headers if not is_blank(header.names))
     return max(filled, key=lambda header: header.rank(wanted), default=None)
 

@@ -85,6 +85,7 @@ def test_check_simulate_adapt_and_predict(epsilo):
         ("simulate study.toml --train reports.csv --epsilon nan", "epsilon"),
         ("simulate study.toml --train reports.csv --noise loud", "shared"),
         ("simulate study.toml --train reports.csv --registry-column regstry", "registry"),
+        ("simulate study.toml --train reports.csv --registry-column patient_id", "the patients"),
         ("simulate study.toml --train reports.csv --registries 0", "registries"),
         ("simulate study.toml --train reports.csv --device tpu", "cpu"),
         ("simulate study.toml --train reports.csv --out reports.csv", "reports.csv"),

@@ -153,8 +153,8 @@ def test_a_removal_during_an_import_fails_it_whole(home, tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["xml", "jsonl"])
 def test_no_record_has_a_say_in_which_columns_are_declared(home, tmp_path, kind):
     study = make_study(tasks={"rare": {"codes": ["a", "b"]}})
-    add_records(home, export(tmp_path / f"a.{kind}", []), dataset="pathology")
-    assert missing_columns(home, study, 1) == held(home, study=study) == []
+    add_records(home, export(tmp_path / f"a.{kind}", [("p", "a", "", "")]), dataset="pathology")
+    assert (missing_columns(home, study, 1), held(home, study=study)) == ([], [("p", "a")])
 
 
 def test_a_filter_needs_its_column_and_a_bad_value_only_leaves_its_record_out(home):

@@ -24,14 +24,18 @@ def test_a_year_is_read_from_any_spelling_of_a_date(spelling, day):
     assert read_year(datetime(day.year, day.month, day.day, 19, 50).strftime(spelling)) == day.year
 
 
-@pytest.mark.parametrize("typed", ["03/04/05", "43873", "20122012", "unknown", "2019-2020", "9999"])
+@pytest.mark.parametrize(
+    "typed", ["03/04/05", "43873", "20122012", "before 2018", "2019-2020", "9999"]
+)
 def test_a_year_is_never_guessed(typed):
     with pytest.raises(UnreadableCode):
         read_year(typed)
 
 
 def test_an_age_is_the_years_completed():
-    assert {read_age(typed) for typed in ("58", "058", "58.0", "58,9", "58 years")} == {58}
+    assert {read_age(typed) for typed in ("58", "058", "58.0", "58,9", "58 years", "5.8E+01")} == {
+        58
+    }
     for typed in "999", "-1", "58 months", "90+":
         with pytest.raises(UnreadableCode):
             read_age(typed)

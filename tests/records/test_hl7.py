@@ -108,7 +108,7 @@ def test_two_laboratories_accessions_are_never_taken_for_one_patients(tmp_path):
 
 def test_the_laboratorys_patient_number_is_never_trained_on(tmp_path):
     source = save(tmp_path, ONE, "accession,site,histology\nS1,C50,8500\n")
-    with pytest.raises(EpsiloError, match="No column is named 'patient_id'"):
+    with pytest.raises(EpsiloError, match=r"links\.csv: No column is named 'patient_id'"):
         read(source)
     with pytest.raises(EpsiloError, match="Give --linkage"):
         read(source.paths[0])

@@ -4,11 +4,14 @@ from collections import Counter
 
 import pytest
 
+from epsilo.evaluation.prediction import predict_file
+from epsilo.models.saved import load_model
 from epsilo.records import naaccr
 from epsilo.records.filling import fill_items
 from epsilo.records.reading import read_records
 from epsilo.records.sources import Source
 from epsilo.records.summary import check
+from epsilo.simulation import sweep
 from epsilo.study.errors import EpsiloError
 from epsilo.study.loading import load_study
 
@@ -136,3 +139,14 @@ def test_the_published_samples_give_the_counts_that_another_parser_finds(public_
         assert summary.patients_read == len(root.findall("{*}Patient"))
         assert (summary.records_read, summary.records) == (len(tumors), len(written))
         assert summary.labels["histology"] == Counter(t["histologicTypeIcdO3"] for t in written)
+
+
+def test_a_model_trains_on_the_largest_sample_and_codes_it(public_data, tmp_path):
+    source = public_data / "naaccr-xml" / "naaccr-xml-sample-v250-abstract-1000.xml.gz"
+    study = load_study(public_data.parent / "studies" / "naaccr-coding.toml")
+    sweep(study, source, baselines=False, out=tmp_path / "sweep")
+    model = load_model(tmp_path / "sweep" / "models" / "epsilon-3-shared-1")
+    assert predict_file(model, source, out := tmp_path / "coded.xml") == 1000
+    # Every tumor already has its codes, so the copy is the same document.
+    original = plain.canonicalize(gzip.decompress(source.read_bytes()))
+    assert plain.canonicalize(from_file=out) == original

@@ -28,7 +28,7 @@ def mapped(folder, text, *paths):
 
 @pytest.mark.parametrize("kind", FORMATS)
 @settings(max_examples=15)
-@given(rows=st.lists(st.tuples(PATIENTS, TEXTS, CODES, st.just("8500")), max_size=8))
+@given(rows=st.lists(st.tuples(PATIENTS, TEXTS, CODES, st.just("8500")), min_size=1, max_size=8))
 def test_every_format_gives_back_what_was_exported(tmp_path_factory, kind, rows):
     path = export(tmp_path_factory.getbasetemp() / f"reports.{kind}", rows)
     expected = {}

@@ -145,6 +145,7 @@ def test_a_file_that_is_no_table_is_refused(tmp_path):
         (tmp_path / "absent.csv", "Check the path"),
         (save(tmp_path, CLEAN, "reports.xls"), "Give a file whose name ends in"),
         (save(tmp_path, CLEAN, "reports.xlsx"), "Not a whole Excel workbook"),
+        (save(tmp_path, "\n", "reports.jsonl"), "The file is empty"),
         (save(tmp_path, CLEAN, "reports.csv.gz"), "Not a whole gzip file"),
         (save(tmp_path, CLEAN, "reports.parquet"), "Export it again"),
     ]:
@@ -179,6 +180,7 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     path = save_workbook(tmp_path, Notes=[["text"]], Cases=[*rows, [None, 8, date(2020, 3, 1)]])
     book = openpyxl.load_workbook(path)
     book["Cases"]["B4"].number_format = "000"
+    book["Cases"]["XFD3"].number_format = "@"
     book.save(path)
     table = read_table(path, WANTED)
     assert table.columns.rows() == [("007", "8500"), ("NA", "50.9"), ("8", "2020-03-01")]
