@@ -1,5 +1,6 @@
 """The `epsilo` command."""
 
+import io
 import logging
 import sys
 from importlib.metadata import version
@@ -37,6 +38,8 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe cannot hold every letter
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("epsilo")
     logger.handlers, logger.propagate = [log_handler()], False
     logger.setLevel(logging.INFO)

@@ -1,3 +1,4 @@
+import io
 import json
 import shlex
 import subprocess
@@ -124,3 +125,12 @@ def test_every_command_reads_messages_through_a_mapping(epsilo):
     epsilo(f"simulate study.toml --train in --test in --no-baselines {ours}")
     epsilo("predict sweep/models/epsilon-3-shared-1 in --mapping ours.toml --out coded.csv")
     assert pl.read_csv("coded.csv")["accession"].to_list() == reports["record"].to_list()
+
+
+@pytest.mark.usefixtures("reports")
+def test_a_value_that_the_terminal_cannot_show_is_escaped(epsilo, monkeypatch):
+    rows = "patient_id,text,site,subsite,histology,laterality\n1,a,乳腺,,,\n"
+    Path("odd.csv").write_text(rows, encoding="utf-8")
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(shown := io.BytesIO(), "cp1252"))
+    epsilo("check study.toml odd.csv")
+    assert rb"'\u4e73\u817a' is not" in shown.getvalue()
