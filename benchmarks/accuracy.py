@@ -89,6 +89,43 @@ def generated(data, scratch):
         show_run(f"{patients:,} generated patients", results, ("accuracy", "macro_f1", "seconds"))
 
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+ENCODER = f"kind = 'transformer', encoder = '{MINILM}', precision = 'bfloat16'"
+HISAN = f"kind = 'hisan', embeddings = '{MINILM}', heads = 4, head_width = 32"
+# Each model with its rounds, and its sampling rate on TCGA and on the generated patients.
+DEEP = {
+    "linear": ("", 40, 1, 1),
+    "mtcnn": (f"kind = 'mtcnn', embeddings = '{MINILM}', max_tokens = 1000", 30, 0.25, 0.05),
+    "hisan": (f"{HISAN}, max_tokens = 300", 30, 0.15, 0.03),
+    "head": (f"{ENCODER}, max_tokens = 254", 30, 0.3, 0.006),
+    "lora": (f"{ENCODER}, max_tokens = 126, train = 'lora'", 20, 0.05, 0.003),
+    "all": (f"{ENCODER}, max_tokens = 126, train = 'all'", 20, 0.05, 0.003),
+}
+BARE_STUDY = """
+name = "deep"
+data.dataset = "pathology"
+tasks.site.codes = "icd-o-3-site"
+tasks.histology.codes = "icd-o-3-histology"
+privacy = {{epsilon = 3, delta = 1e-5}}
+model = {{{}}}
+training = {{rounds = {}, sampling_rate = {}}}
+"""
+
+
+def deep(data, scratch):
+    """Every kind of model, with no descriptions: site, histology and seconds."""
+    invented = [scratch / "train.parquet", scratch / "test.parquet"]
+    for seed, (path, patients) in enumerate(zip(invented, (50_000, 600), strict=True)):
+        write_reports(path, patients, seed=seed)
+    sets = {"TCGA": open_set(data, "tcga-coding", "tcga-reports")[1], "generated": invented}
+    for number, (title, files) in enumerate(sets.items()):
+        for name, (model, rounds, *rates) in DEEP.items():
+            study = scratch / "deep.toml"
+            study.write_text(BARE_STUDY.format(model, rounds, rates[number]))
+            runs = run(study, files, epsilons=[3], repeats=1).runs
+            show(f"{title}, {name}", [*runs["accuracy"], runs["seconds"][0]])
+
+
 def overriding(buffer, value):
     derive = linear.LinearCoder._derive_buffers
 
@@ -102,6 +139,7 @@ def overriding(buffer, value):
 def ideas(data, scratch):
     """Take each idea away in turn, and score on a fifth of the training file."""
     study, files = open_set(data, "tcga-coding", "tcga-reports")
+    bare = study.model_copy(update={"attachments": Attachments()})
     table = pl.read_parquet(files[0])
     aside = pl.Series([zlib.crc32(name.encode()) % 5 == 0 for name in table["patient_id"]])
     for rows, path in zip(
@@ -121,11 +159,12 @@ def ideas(data, scratch):
     for title, removal in removals.items():
         with removal:
             summary = run(study, files, epsilons=[1, 3], repeats=5).summary()
-        show(f"Without: {title}", [*summary["accuracy"], *summary["macro_f1"]])
+            undescribed = run(bare, files, epsilons=[1], repeats=5).summary()["accuracy"]
+        show(f"Without: {title}", [*summary["accuracy"], *summary["macro_f1"], *undescribed])
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (side_by_side, elsewhere, generated, ideas)}
+    parts = {part.__name__: part for part in (side_by_side, elsewhere, generated, deep, ideas)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data sets")
     parser.add_argument("--part", choices=parts, default="side_by_side")

@@ -75,7 +75,7 @@ class HiSAN(nn.Module):
         embedded = self.embedding(tokens.clamp(min=0)) * math.sqrt(self.embedding.embedding_dim)
         lines = self.words(embedded, real := tokens != PADDING, self.line)
         report = self.lines(lines, real[:, :: self.line].contiguous(), lines.shape[1])
-        return self.heads(standardise(report[:, 0]))
+        return self.heads(report[:, 0])
 
     def arrange(self, of):
         return [of(parameter) for parameter in self.parameters()]

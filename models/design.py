@@ -36,7 +36,7 @@ class Pace:
 
 PACES = {
     "linear": Pace(longest_step=105.0, tolerated_noise=1.7),
-    "mtcnn": Pace(longest_step=5.0, tolerated_noise=0.6),
+    "mtcnn": Pace(longest_step=10.0, tolerated_noise=0.25),
     "hisan": Pace(longest_step=2.0, tolerated_noise=0.1),
     "head": Pace(longest_step=15.0, tolerated_noise=1.0),
     "lora": Pace(longest_step=2.0, tolerated_noise=0.1),

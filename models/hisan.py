@@ -12,7 +12,7 @@ from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
 from .deep import DeepCoder, Lexicon, Reader, Reading
-from .layers import Dense, Dropout, standardise
+from .layers import Dense, Dropout
 
 
 class AttentionCoder(DeepCoder):
@@ -41,7 +41,7 @@ class AttentionCoder(DeepCoder):
             embedded = embedded * math.sqrt(self.lexicon.embedding_dim)
             lines = self.words(embedded, torch.from_numpy(places).to(device), dropout)
             report = self.lines(lines, torch.arange(len(lines), device=device)[None], dropout)
-        return standardise(report[0])
+        return report[0].float()
 
 
 class Block(nn.Module):
