@@ -44,6 +44,7 @@ def with_epsilo(folder):
     add_records(home, folder / "reports.csv", dataset="pathology")
     yield "stored"
     patients = read_snapshot(home, study, 1).patients
+    yield "read back, with the texts on disk"
     bags = bag_words(hash_words(patients.texts))
     yield f"{len(patients.grouping):,} patients, {bags.mentions.shape[0]:,} reports hashed"
 

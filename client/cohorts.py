@@ -34,7 +34,7 @@ def assign_cohorts(
         piece = patients.slice(start, _AT_ONCE)
         names, first, second = (own.to_list() for own in (piece, *stems(piece)))
         hidden = {text: conceal(text) for text in {*names, *first, *second}}
-        found = home.database.run(query, json.dumps([*hidden.values()]))
+        found = home.database.run(query, json.dumps(sorted(hidden.values())))
         known, new = {row["stem"]: row for row in found}, {}
         for patient, *readings in zip(names, first, second, strict=True):
             spelling, one, other = hidden[patient], hidden[readings[0]], hidden[readings[1]]

@@ -69,7 +69,7 @@ def read_hl7(wanted: Wanted, linkage: Linkage | None = None) -> Iterator[Table]:
 def _read_reports(
     path: Path, message: list[Segment], rejected: list[Rejection]
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Orders of one kind for one specimen are one report."""
+    """Orders of one kind and status for one specimen are one report."""
 
     def reject(segment: Segment, field: int, reason: str) -> None:
         place = str(path), segment.line, f"{segment.name}-{field}"
@@ -80,13 +80,14 @@ def _read_reports(
         raise EpsiloError(f"{path}, line {header.line}: This MSH is cut short. Copy it again.")
     if header.read(9).upper() != "ORU":
         return reject(header, 9, "is not ORU, so the message holds no report")
-    reports: dict[tuple[str, str, str], tuple[Segment, list[Segment]]] = {}
+    reports: dict[tuple[str, str, str, str], tuple[Segment, list[Segment]]] = {}
     patient, results = "", None
     for segment in message:
         if segment.name == "PID":
             patient, results = segment.read(3), None
         elif segment.name == "OBR":
-            key = patient, segment.read(3), segment.read(4) or segment.read(4, 4)
+            kind = segment.read(4) or segment.read(4, 4)
+            key = patient, segment.read(3), kind, segment.read(25).upper()
             results = reports.setdefault(key, (segment, []))[1]
         elif segment.name != "OBX":
             continue
@@ -101,8 +102,7 @@ def _read_reports(
     if not reports:
         reject(header, 10, "is a message with no OBR, so it holds no report")
     laboratory = header.read(4, 2) or header.read(4)
-    for (patient, accession, kind), (order, results) in reports.items():
-        status = order.read(25).upper()
+    for (patient, accession, kind, status), (order, results) in reports.items():
         times = (
             re.split(r"\D", time)[0].ljust(14, "0") for time in (order.read(22), header.read(7))
         )

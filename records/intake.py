@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 import polars as pl
+import pyarrow as pa
 
 from ..study.errors import EpsiloError
 from ..study.files import name_place
@@ -65,6 +66,7 @@ class Intake:
             records = join_pieces(several)
             seen.append(records.select(*MARKS, digest(records.drop(*MARKS).columns)))
             yield records
+        pa.default_memory_pool().release_unused()  # or Arrow keeps it for the whole study
         places = pl.concat(seen)
         spellings = places.unique(PATIENT, keep="first", maintain_order=True)
         refuse_changed(spellings.select(PATIENT, FILE, ROW), self.patient)

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from ..study.errors import EpsiloError
 from .masking import normalise_texts
 
-TEXTS_AT_ONCE = 4096
-
+_TEXTS_AT_ONCE = 1024
 _IN_MEMORY = 2**24  # bytes
 
 
@@ -69,8 +68,8 @@ class SpooledTexts:
         return len(self.spans)
 
     def __iter__(self) -> Iterator[str]:
-        for first in range(0, len(self), TEXTS_AT_ONCE):
-            yield from self.slice(first, TEXTS_AT_ONCE)
+        for first in range(0, len(self), _TEXTS_AT_ONCE):
+            yield from self.slice(first, _TEXTS_AT_ONCE)
 
     def gather(self, records: NDArray[np.int64]) -> "SpooledTexts":
         return SpooledTexts(self.spool, self.spans[records])
@@ -83,8 +82,8 @@ class SpooledTexts:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process cannot open the spool, so it gets the texts packed, and spools them."""
-        firsts = range(0, len(self), TEXTS_AT_ONCE)
-        pieces = (self.slice(first, TEXTS_AT_ONCE).to_frame() for first in firsts)
+        firsts = range(0, len(self), _TEXTS_AT_ONCE)
+        pieces = (self.slice(first, _TEXTS_AT_ONCE).to_frame() for first in firsts)
         packed = [piece.write_ipc(None, compression="zstd").getvalue() for piece in pieces]
         return _unpack, (packed, self.spool.folder)
 
@@ -100,8 +99,8 @@ Texts = pl.Series | SpooledTexts
 
 def split_texts(texts: Texts) -> Iterator[pl.Series]:
     """Yield normalised texts, a piece at a time. Training and prediction both read through this."""
-    for first in range(0, len(texts), TEXTS_AT_ONCE):
-        yield normalise_texts(texts.slice(first, TEXTS_AT_ONCE))
+    for first in range(0, len(texts), _TEXTS_AT_ONCE):
+        yield normalise_texts(texts.slice(first, _TEXTS_AT_ONCE))
 
 
 def encode_texts(texts: pl.Series) -> tuple[bytes, NDArray[np.int64]]:

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 
 from .masking import change_beyond_ascii
 from .patients import Indices
-from .texts import TEXTS_AT_ONCE, Texts, encode_texts, split_texts
+from .texts import Texts, encode_texts, split_texts
 from .threads import map_ahead
 
 BUCKET_BITS = 18
@@ -23,7 +23,8 @@ BUCKETS = 2**BUCKET_BITS
 _STEM = 7  # letters: `prostate` meets `prostatic`, in any language that inflects its endings
 _HEADING = "diagnosis"
 _HALF_PROMINENCE = 35  # words
-_DISTANCE_BITS = 20
+_DISTANCE_BITS = 16
+_TEXTS_AT_ONCE = 4096
 _MOST_MENTIONS = 2**16 - 1
 
 # A stem is a number whose bytes are its letters. These keep the first none, one, two... of them.
@@ -59,10 +60,23 @@ class Tokens:
 
     def pieces(self) -> Iterator[tuple[slice, "Tokens"]]:
         """Yield the texts a few thousand at a time, and always at least one piece."""
-        for first in range(0, max(1, len(self)), TEXTS_AT_ONCE):
-            starts = self.starts[first : first + TEXTS_AT_ONCE + 1]
+        for first in range(0, max(1, len(self)), _TEXTS_AT_ONCE):
+            starts = self.starts[first : first + _TEXTS_AT_ONCE + 1]
             piece = Tokens(self.ids[starts[0] : starts[-1]], starts - starts[0])
             yield slice(first, first + len(piece)), piece
+
+
+@dataclass(frozen=True)
+class Prominence:
+    """From 1 for a word that opens the text or follows `diagnosis`, toward 0 further on."""
+
+    distances: csr_array
+    """In words. These take half the room, so rows are worked out as they are asked for."""
+
+    def __getitem__(self, texts: slice | Indices) -> csr_array:
+        rows = csr_array(self.distances[texts])
+        rows.data = 1 / (1 + rows.data.astype(np.float32) / _HALF_PROMINENCE)
+        return rows
 
 
 @dataclass(frozen=True)
@@ -71,8 +85,7 @@ class Bags:
 
     mentions: csr_array
     """Whole numbers of 16 bits."""
-    prominence: csr_array
-    """From 1 for a word that opens the text or follows `diagnosis`, toward 0 further on."""
+    prominence: Prominence
 
 
 def hash_words(texts: Texts) -> Tokens:
@@ -90,7 +103,7 @@ def _hash_piece(texts: pl.Series) -> tuple[NDArray[np.int32], Indices]:
         texts, lambda wide: wide.str.to_lowercase().str.replace_all(_WIDE_SEPARATOR, " ")
     )
     content, bounds = encode_texts(texts + " ")
-    content = content.translate(_WORD_BYTES) + bytes(8)
+    content = (content + bytes(8)).translate(_WORD_BYTES)
     inside = np.frombuffer(content, np.uint8) != 0
     edges = np.flatnonzero(np.diff(inside, prepend=False))
     starts, ends = edges[::2], edges[1::2]
@@ -114,7 +127,7 @@ def _hash(stems: NDArray[np.uint64]) -> NDArray[np.int32]:
 
 def bag_words(words: Tokens) -> Bags:
     # Room that is never written to takes no memory.
-    arrays = [np.empty(len(words.ids), kind) for kind in (np.int32, np.uint16, np.float32)]
+    arrays = [np.empty(len(words.ids), kind) for kind in (np.int32, np.uint16, np.uint16)]
     starts = np.zeros(len(words) + 1, np.int32 if len(words.ids) < 2**31 else np.int64)
     bagged = map_ahead(lambda piece: (piece[0], *_bag_piece(piece[1])), words.pieces())
     for rows, own_starts, *entries in bagged:
@@ -122,11 +135,12 @@ def bag_words(words: Tokens) -> Bags:
         for array, values in zip(arrays, entries, strict=True):
             array[starts[rows.start] : starts[rows.stop]] = values
     buckets, *values = (array[: starts[-1]] for array in arrays)
-    return Bags(*(csr_array((own, buckets, starts), (len(words), BUCKETS)) for own in values))
+    mentions, distances = (csr_array((v, buckets, starts), (len(words), BUCKETS)) for v in values)
+    return Bags(mentions, Prominence(distances))
 
 
 def _bag_piece(words: Tokens) -> tuple[NDArray, NDArray, NDArray, NDArray]:
-    """Return where each text's entries start, and their buckets, mentions and prominence."""
+    """Return where each text's entries start, and their buckets, mentions and distances."""
     count = len(words.ids)
     headings = np.flatnonzero(words.ids == _HEADING_BUCKET)
     anchors = np.sort(np.concatenate([words.starts, headings]))
@@ -137,12 +151,11 @@ def _bag_piece(words: Tokens) -> tuple[NDArray, NDArray, NDArray, NDArray]:
     keys.sort()
     entries = keys >> _DISTANCE_BITS
     firsts = np.flatnonzero(np.r_[count > 0, entries[1:] != entries[:-1]])
-    nearest = (keys[firsts] & 2**_DISTANCE_BITS - 1).astype(np.float32)
     return (
         np.searchsorted(firsts, words.starts),
         entries[firsts] & BUCKETS - 1,
         np.minimum(np.diff(firsts, append=count), _MOST_MENTIONS),
-        1 / (1 + nearest / _HALF_PROMINENCE),
+        keys[firsts] & 2**_DISTANCE_BITS - 1,
     )
 
 

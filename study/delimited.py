@@ -41,7 +41,7 @@ def read_delimited(wanted: Wanted) -> Iterator[Table]:
 
 def _read_block(file: TextIO, start: str = "") -> str:
     """Return whole lines, which end outside quotes unless a quote is astray."""
-    lines = [start, file.read(pieces.PIECE_SIZE // 2), file.readline()]
+    lines = [start, file.read(pieces.PIECE_SIZE // 4), file.readline()]
     quotes, extra = sum(line.count('"') for line in lines), 0
     while quotes % 2 and extra < _LONGEST_REPORT and (line := file.readline()):
         lines.append(line)

@@ -85,6 +85,12 @@ def test_the_latest_correction_stands_in_whatever_order_they_come(tmp_path):
     assert check(STUDY, source).left_out == {"replaced": 3}
 
 
+def test_orders_in_one_message_are_joined_unless_one_corrects_the_other(tmp_path):
+    for status, text in ("F", "carcinoma\nbenign"), ("C", "benign"):
+        order = hl7_message("S1", "benign", status=status).split("\r", 2)[2]
+        assert read(save(tmp_path, ONE + order)) == {"007": [f"final diagnosis: {text}"]}
+
+
 def test_a_cancelled_report_is_not_used(tmp_path):
     summary = check(STUDY, save(tmp_path, ONE + hl7_message("S1", "void", status="X")))
     assert (summary.records, summary.left_out) == (0, {"replaced": 1, "no_text": 1})

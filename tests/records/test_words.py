@@ -3,6 +3,7 @@ import unicodedata
 import zlib
 from collections import Counter
 
+import numpy as np
 import polars as pl
 import pytest
 from hypothesis import given, settings
@@ -43,12 +44,14 @@ def entries(matrix, row):
 def assert_like_plain_python(texts):
     tokens = hash_words(pl.Series(texts, dtype=pl.String))
     bags = bag_words(tokens)
-    assert bags.mentions.shape == bags.prominence.shape == (len(texts), BUCKETS)
+    prominence = bags.prominence[np.arange(len(texts))]
+    assert (prominence != bags.prominence[:]).nnz == 0
+    assert bags.mentions.shape == prominence.shape == (len(texts), BUCKETS)
     for row, text in enumerate(texts):
         words = plain_words(text)
         assert tokens[row].tolist() == words
         assert entries(bags.mentions, row) == Counter(words)
-        assert entries(bags.prominence, row) == pytest.approx(plain_prominence(words))
+        assert entries(prominence, row) == pytest.approx(plain_prominence(words))
 
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
