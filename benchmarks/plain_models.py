@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import elu, pad, scaled_dot_product_attention
 
 from epsilo.models.layers import standardise
+from epsilo.models.transformer import GAINS
 from epsilo.study.encoders import make_encoder
 
 PADDING = -1
@@ -87,6 +88,7 @@ class Transformer(nn.Module):
     def __init__(self, coder):
         super().__init__()
         self.heads = nn.Linear(coder.heads.in_features, coder.heads.out_features)
+        self.gain = GAINS[coder.settings.train]
         self.encoder = make_encoder(coder.encoder.config.to_json_string())
         self.encoder.load_state_dict(coder.encoder.state_dict(), strict=False)
         self.encoder.requires_grad_(coder.settings.train == "all")
@@ -104,7 +106,7 @@ class Transformer(nn.Module):
         real = tokens != PADDING
         places = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
         states = self.encoder(tokens.clamp(min=0), real, position_ids=places).last_hidden_state
-        return self.heads(standardise((states * real[..., None]).sum(dim=1)))
+        return self.heads(self.gain * standardise((states * real[..., None]).sum(dim=1)))
 
     def arrange(self, of):
         return [of(parameter) for parameter in self.parameters() if parameter.requires_grad]

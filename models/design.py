@@ -39,8 +39,8 @@ PACES = {
     "mtcnn": Pace(longest_step=10.0, tolerated_noise=0.25),
     "hisan": Pace(longest_step=2.0, tolerated_noise=0.1),
     "head": Pace(longest_step=15.0, tolerated_noise=1.0),
-    "lora": Pace(longest_step=2.0, tolerated_noise=0.1),
-    "all": Pace(longest_step=0.5, tolerated_noise=0.01),
+    "lora": Pace(longest_step=3.0, tolerated_noise=0.15),
+    "all": Pace(longest_step=0.3, tolerated_noise=0.01),
 }
 GENERAL_PACE = Pace(longest_step=3.0, tolerated_noise=0.3)
 """For a module that we know nothing about."""

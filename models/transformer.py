@@ -20,6 +20,9 @@ from .deep import DeepCoder, Reader, Reading
 from .layers import Dense, Dropout, standardise
 from .subwords import find_markers, load_tokenizer
 
+GAINS = {"head": 1, "lora": 4, "all": 50}
+"""An encoder bears far less noise than a head. With a longer vector, small steps suit both."""
+
 _TOKENS_AT_ONCE = 2048
 # What the attention's query and value layers are called, in one family or another.
 _ADAPTED = {"query", "value", "q", "v", "q_lin", "v_lin", "q_proj", "v_proj", "Wqkv"}
@@ -62,7 +65,7 @@ class TransformerCoder(DeepCoder):
         sums: list = [
             add_up(*part) for part in zip(ids.split(step), masks.split(step), strict=True)
         ]
-        return standardise(torch.stack(sums).sum(dim=0))
+        return GAINS[self.settings.train] * standardise(torch.stack(sums).sum(dim=0))
 
     def _add_up(self, ids: Tensor, masks: Tensor) -> Tensor:
         with self.mixed_precision():

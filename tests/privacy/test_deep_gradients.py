@@ -42,6 +42,7 @@ def test_the_sum_is_the_one_that_opacus_gives(kind, bound):
     with torch.no_grad():
         for parameter in trainable(plain):
             parameter.normal_(0, 0.2)
+        plain.heads.weight /= getattr(plain, "gain", 1)
     load_weights(coder, flatten(plain.arrange(lambda p: p)).astype(np.float32))
 
     def loss(logits, labels):
