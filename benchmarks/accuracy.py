@@ -113,7 +113,7 @@ training = {{rounds = {}, sampling_rate = {}}}
 
 
 def deep(data, scratch):
-    """Every kind of model, with no descriptions: site, histology and seconds."""
+    """Every kind of model, with no descriptions: site, histology and CPU seconds."""
     invented = [scratch / "train.parquet", scratch / "test.parquet"]
     for seed, (path, patients) in enumerate(zip(invented, (50_000, 600), strict=True)):
         write_reports(path, patients, seed=seed)
@@ -122,8 +122,9 @@ def deep(data, scratch):
         for name, (model, rounds, *rates) in DEEP.items():
             study = scratch / "deep.toml"
             study.write_text(BARE_STUDY.format(model, rounds, rates[number]))
+            start = time.process_time()
             runs = run(study, files, epsilons=[3], repeats=1).runs
-            show(f"{title}, {name}", [*runs["accuracy"], runs["seconds"][0]])
+            show(f"{title}, {name}", [*runs["accuracy"], time.process_time() - start])
 
 
 def overriding(buffer, value):

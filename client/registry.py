@@ -36,7 +36,6 @@ class DurableRegistry:
         self._home = home
         self._device, *self._others = (choose_device(name.strip()) for name in device.split(","))
         self._outbox = home.subfolder("outbox")
-        self._workspace = Workspace(home)
         self._held: tuple[tuple[str, str], Engagement] | None = None
 
     def head(self) -> Head:
@@ -74,11 +73,7 @@ class DurableRegistry:
         if proposal is not None and studies.find(home, inquiry.proposal) is None:
             if proposal.digest != inquiry.proposal:
                 raise Refused(Refusal.MALFORMED)
-            self._workspace.receive(proposal, frozen)
-            try:
-                studies.receive(home, proposal)
-            finally:
-                self._workspace.tidy()
+            studies.receive(home, proposal, frozen)
             _logger.info(f"{proposal.name} is proposed. See `epsilo registry approve`.")
         case = self._open_case(inquiry.proposal)
         if home.ledger.has_begun(case.digest):
@@ -119,6 +114,10 @@ class DurableRegistry:
         except Refused as refused:
             home.log.append("round refused", **round.describe(), reason=refused.refusal)
             raise
+        finally:
+            if self._held and self._held[0][1] != home["removals"]:  # one came during this round
+                self._held = None
+                Workspace(home, case.digest).clear_cache()
 
     def _begin(self, round: Round) -> None:
         """Charge the whole plan before any record is read, since even a fault might tell of one."""
@@ -161,7 +160,7 @@ class DurableRegistry:
         if self._held and self._held[0][0] == ending.proposal:
             self._held = None
         self._tidy_outbox()
-        self._workspace.tidy()
+        Workspace(self._home, ending.proposal).clear()
 
     def _open_case(self, proposal: str) -> Case:
         if (case := studies.find(self._home, proposal)) is None:
@@ -186,8 +185,9 @@ class DurableRegistry:
                 key=self.identity.split_key,
                 held_back=case.proposal.plan.held_back,
             )
-            cache = self._workspace.cache(case.digest, len(patients.labels))
-            holdings = Reports(self._workspace.complete(case), patients, self._device, cache)
+            workspace = Workspace(self._home, case.digest)
+            cache = workspace.cache(len(patients.labels))
+            holdings = Reports(workspace.complete(case.study), patients, self._device, cache)
             engagement = Engagement(
                 identity=self.identity,
                 proposal=case.proposal,

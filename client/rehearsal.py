@@ -5,9 +5,11 @@ import polars as pl
 import torch
 
 from ..models.design import require_usable, sketch_blueprint
+from ..models.subwords import load_tokenizer
 from ..privacy.deep_gradients import DeepGradients
 from ..privacy.plan import Plan
 from ..records.patients import group_by_patient
+from ..records.words import Tokens
 from ..study.schema import Study
 from .holdings import Reports
 
@@ -21,6 +23,12 @@ def rehearse(study: Study, plan: Plan, device: torch.device) -> None:
     labels = np.zeros((len(texts), len(study.tasks)), dtype=np.int64)
     patients = group_by_patient(pl.Series(["a", "a", "b"]), texts, labels)[0]
     reports = Reports(study, patients, device)
+    if (tokenizer := study.attachments.tokenizer) is not None:
+        # The study chose the tokenizer, which could make light of any text. This stride gives the
+        # MT-CNN its largest table.
+        ids = np.resize(np.arange(0, load_tokenizer(tokenizer).get_vocab_size(), 128), _WORDS + 2)
+        lengths = np.array([_WORDS, 1, 1])
+        vars(reports.corpus)["subwords"] = Tokens.join([ids.astype(np.int32)], [lengths])
     for statistic, release in plan.by_statistic.items():
         if statistic == "gradients":
             source = reports.gradients(sketch_blueprint(study).model_dump_json())

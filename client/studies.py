@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from numpy.typing import NDArray
+
 from ..privacy.charges import Charge, Cost, state_cost
 from ..privacy.policy import Refusal, Refused
 from ..protocol.home import operator
@@ -14,6 +16,7 @@ from ..study.errors import EpsiloError, suggest
 from ..study.schema import Study
 from .home import RegistryHome
 from .store import latest_snapshot, missing_columns, read_snapshot, study_cohorts
+from .workspace import Workspace
 
 MAX_PENDING = 50
 
@@ -95,7 +98,7 @@ def find_named(
         time.sleep(0.1)
 
 
-def receive(home: RegistryHome, proposal: Proposal) -> None:
+def receive(home: RegistryHome, proposal: Proposal, frozen: NDArray | None) -> None:
     roster = proposal.roster
     if proposal.study is None:
         raise Refused(Refusal.MALFORMED)
@@ -105,6 +108,7 @@ def receive(home: RegistryHome, proposal: Proposal) -> None:
         pending = home.database.run("SELECT count(*) FROM studies WHERE state = 'pending'")[0][0]
         if pending >= MAX_PENDING:
             raise Refused(Refusal.BUSY)
+        Workspace(home, proposal.digest).receive(proposal.study, frozen)
         home.database.run(
             "INSERT INTO studies (digest, name, proposal, state) VALUES (?, ?, ?, 'pending')",
             *(proposal.digest, proposal.name, proposal.model_dump_json()),
@@ -186,6 +190,7 @@ def close(
             home.log.append(
                 state, study=case.proposal.name, proposal=case.digest, by=by, reason=refusal
             )
+    Workspace(home, case.digest).clear()
     return bool(changed)
 
 

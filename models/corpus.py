@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -40,10 +40,13 @@ class Corpus:
     @cached_property
     def subwords(self) -> Tokens:
         """As the study's public tokenizer cuts them."""
-        cut = cache(lambda: cut_subwords(self.study.attachments.tokenizer or "", self.texts))
-        return Tokens(
-            self._keep("ids", lambda: cut().ids), self._keep("starts", lambda: cut().starts)
-        )
+
+        def cut() -> NDArray[np.int32]:  # one array, so that it is stored whole or not at all
+            tokens = cut_subwords(self.study.attachments.tokenizer or "", self.texts)
+            return np.concatenate([np.diff(tokens.starts), tokens.ids], dtype=np.int32)
+
+        lengths, ids = np.split(self._keep("subwords", cut), [len(self.texts)])
+        return Tokens(ids, np.cumsum(np.append(0, lengths), dtype=np.int64))
 
     def keep_vectors(self, width: int) -> NDArray[np.float32]:
         """Return a place for what a frozen encoder makes of each text. It starts as zeros."""

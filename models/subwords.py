@@ -15,12 +15,14 @@ def load_tokenizer(definition: str) -> Tokenizer:
     tokenizer = Tokenizer.from_str(definition)
     tokenizer.no_padding()
     tokenizer.no_truncation()
+    tokenizer.post_processor = None  # its template could repeat a text any number of times
     return tokenizer
 
 
 def find_markers(definition: str) -> tuple[list[int], list[int]]:
     """Return what the tokenizer puts before and after a text, such as [CLS] and [SEP]."""
-    encoding = load_tokenizer(definition).encode("a")
+    (tokenizer := Tokenizer.from_str(definition)).no_padding()
+    encoding = tokenizer.encode("a")
     first = encoding.special_tokens_mask.index(0)
     added = list(zip(encoding.ids, encoding.special_tokens_mask, strict=True))
     return encoding.ids[:first], [token for token, special in added[first:] if special]

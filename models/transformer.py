@@ -1,6 +1,7 @@
 """A coder on any Hugging Face text encoder: frozen, with low-rank adapters, or fully trained."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from ..records.patients import Indices
@@ -68,7 +70,9 @@ class TransformerCoder(DeepCoder):
         return GAINS[self.settings.train] * standardise(torch.stack(sums).sum(dim=0))
 
     def _add_up(self, ids: Tensor, masks: Tensor) -> Tensor:
-        with self.mixed_precision():
+        # On a CPU, the fused attention's gradient is several times slower in bfloat16.
+        unfused = ids.is_cpu and self.settings.precision == "bfloat16" and torch.is_grad_enabled()
+        with self.mixed_precision(), sdpa_kernel(SDPBackend.MATH) if unfused else nullcontext():
             states = self.encoder(input_ids=ids, attention_mask=masks).last_hidden_state
         return masks.flatten().float() @ states[:, : ids.shape[1]].flatten(0, 1).float()
 
@@ -89,9 +93,10 @@ class TransformerCoder(DeepCoder):
         """Raise unless the encoder reads any chunk, and remembers nothing of those that it read."""
         tokens = np.resize(np.arange(self._vocabulary)[::-1], self.settings.chunk)
         room = self.settings.chunk - len(self._opening) - len(self._closing)
-        probes = [tokens[:length] for length in (room // 2, room, 0)]
-        before = [self.read(probe) for probe in probes]
-        if not all(map(torch.equal, before, map(self.read, probes))):
+        half, whole, half_again, _, whole_again = (
+            self.read(tokens[:length]) for length in (room // 2, room, room // 2, 0, room)
+        )
+        if not (torch.equal(half, half_again) and torch.equal(whole, whole_again)):
             raise ValueError("What it makes of one report depends on those before it")
 
 

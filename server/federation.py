@@ -118,7 +118,7 @@ class Federation:
             for name, response in self._courier.collect().items():
                 if name in round.roster:
                     responses[name] = response
-                elif response.verdict == "yes":
+                elif response.verdict == "yes" and response.share is None:  # not a late round
                     self.returned.add(name)
         return responses
 

@@ -8,8 +8,14 @@ from typing import Any
 
 from .errors import EpsiloError
 
-# These can name code to fetch or to import.
-_UNSAFE_KEYS = ("auto_map", "implementation", "quantization", "kernel", "custom")
+FAMILIES = (
+    *("albert", "bert", "big_bird", "camembert", "deberta-v2", "distilbert", "electra"),
+    *("longformer", "megatron-bert", "modernbert", "mpnet", "roberta", "xlm-roberta"),
+)
+"""Those that fetch nothing, and keep nothing from one report for the next. Some others do."""
+
+_UNSAFE_KEYS = ("auto_map", "implementation", "quantization", "kernel_", "custom")  # may name code
+_STATEFUL = ("dynamic", "longrope")  # positions that adapt to the longest input so far
 
 
 def import_transformers() -> ModuleType:
@@ -24,10 +30,14 @@ def import_transformers() -> ModuleType:
 
 
 def require_built_in(configuration: str) -> str:
-    """Return `configuration`, or raise `ValueError` if it could bring code with it."""
+    """Return `configuration`, or raise `ValueError` if it could bring code or keep state."""
 
     def check(table: dict[str, Any]) -> dict[str, Any]:
-        for key in table:
+        if table.get("model_type", "embeddings") not in (*FAMILIES, "embeddings"):
+            raise ValueError(f"An encoder must be of one of these families: {', '.join(FAMILIES)}")
+        for key, value in table.items():
+            if value in _STATEFUL:
+                raise ValueError(f"An encoder may not remember reports, as {value} positions do")
             if key.startswith("_") or any(unsafe in key for unsafe in _UNSAFE_KEYS):
                 raise ValueError(f"An encoder may not need code of its own, as {key!r:.40} does")
         return table
@@ -44,11 +54,6 @@ def make_encoder(configuration: str) -> Any:
     """Return the encoder, with random weights."""
     transformers = import_transformers()
     settings = transformers.AutoConfig.for_model(**json.loads(configuration))
-    if (
-        type(settings) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        or settings.is_encoder_decoder
-    ):
-        raise ValueError(f"{settings.model_type!r} is not a text encoder")
     return _drop_pooler(
         transformers.AutoModel.from_config(settings, trust_remote_code=False)
     ).float()

@@ -7,10 +7,12 @@ which would tell the study's author that it does.
 import json
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 _MOST_STEPS = 8
+_LONGEST_AFFIX = 100
 _PLAIN_STEPS = {
     *("BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Nmt", "Strip", "StripAccents"),
     *("BertPreTokenizer", "ByteLevel", "Digits", "Metaspace", "Punctuation", "Split"),
@@ -36,16 +38,22 @@ def fetch_tokenizer(name: str, folder: Path) -> str:
     return require_plain(json.dumps(definition))
 
 
+@lru_cache(maxsize=4)
 def require_plain(definition: str) -> str:
-    """Return `definition`, or raise `ValueError` if it has a step that is not allowed."""
-    try:
-        parts = json.loads(definition)
-        steps = [*_flatten(parts.get("normalizer")), *_flatten(parts.get("pre_tokenizer"))]
-        odd = [step["type"] for step in steps if not _is_plain(step)]
-    except (AttributeError, LookupError, TypeError, RecursionError):
+    """Return `definition`, or raise `ValueError` if it does anything that is not allowed."""
+    from tokenizers import Tokenizer
+
+    try:  # as the library understands it, which is not always as it is labelled
+        parts = json.loads(Tokenizer.from_str(definition).to_str())
+    except Exception:
         raise ValueError("This is no tokenizer") from None
-    if odd or len(steps) > _MOST_STEPS:
+    steps = [*_flatten(parts["normalizer"]), *_flatten(parts["pre_tokenizer"])]
+    odd = [step["type"] for step in steps if not _is_plain(step)]
+    if odd or len(steps) > _MOST_STEPS or sum(s["type"] == "ByteLevel" for s in steps) > 1:
         raise ValueError(f"A tokenizer may not have {odd[0] if odd else 'so many'} steps")
+    affixes = [value for value in parts["model"].values() if isinstance(value, str)]
+    if parts["model"].get("dropout") or any(len(affix) > _LONGEST_AFFIX for affix in affixes):
+        raise ValueError("A tokenizer may not have dropout, or very long affixes")
     return definition
 
 

@@ -15,12 +15,16 @@ WORDS = """[PAD] [UNK] [CLS] [SEP] left right breast lung colon prostate
 kidney skin carcinoma ductal adenocarcinoma cell the of no and in tumor diagnosis , . :"""
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SHAPE |= {"intermediate_size": 40, "max_position_embeddings": 128, "vocab_size": 30}
-FAMILIES = {"bert": {}, "big_bird": {"block_size": 4, "num_random_blocks": 1}}
+SHAPE |= {"pad_token_id": 0}
+EXTRAS = {
+    "big_bird": {"block_size": 4, "num_random_blocks": 1},
+    "longformer": {"attention_window": 8},
+}
 
 
 def save_encoder(folder, family="bert"):
     transformers = import_transformers()
-    configuration = transformers.AutoConfig.for_model(family, **SHAPE, **FAMILIES[family])
+    configuration = transformers.AutoConfig.for_model(family, **SHAPE, **EXTRAS.get(family, {}))
     with seeded(0):
         transformers.AutoModel.from_config(configuration).save_pretrained(folder)
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(WORDS.split())}, "[UNK]"))

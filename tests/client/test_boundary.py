@@ -98,11 +98,21 @@ def test_no_text_can_make_a_tokenizer_fail(model):
     assert holdings.gradients(exact_blueprint(holdings))(np.arange(2), bound=1).shape
 
 
-def test_a_tokenizer_that_could_make_text_grow_is_refused():
-    double = {"type": "Replace", "pattern": {"String": "ø"}, "content": "øø"}
-    tokenizer = json.dumps({"normalizer": {"type": "Sequence", "normalizers": [double]}})
-    with pytest.raises(ValueError, match="may not have Replace"):
-        make_study(attachments={"tokenizer": tokenizer})
+DOUBLE = {"type": "Replace", "pattern": {"String": "ø"}, "content": "øø"}
+PAIRS = {"type": "BPE", "vocab": {"a": 0}, "merges": []}
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"normalizer": {"type": "Sequence", "normalizers": [DOUBLE]}},
+        {"normalizer": DOUBLE | {"type": "Whitespace"}},
+        {"model": PAIRS | {"dropout": 0.5}},
+    ],
+)
+def test_a_tokenizer_that_could_make_text_grow_or_vary_is_refused(parts):
+    with pytest.raises(ValueError, match="A tokenizer may not"):
+        make_study(attachments={"tokenizer": json.dumps({"model": PAIRS} | parts)})
 
 
 @pytest.fixture

@@ -116,7 +116,7 @@ def test_a_study_over_one_registrys_limit_costs_nobody_anything(tmp_path):
 
 def test_a_study_that_cannot_run_costs_nothing(alone):
     consortium, _ = alone
-    study = make_study(model={"kind": "mtcnn"}, attachments={"tokenizer": "{}"})
+    study = make_study(model={"kind": "mtcnn"}, attachments={"encoder": '{"model_type": "bert"}'})
     proposal = submit(consortium.hub, make_study())
     fields = dict(proposal) | {"study": study}
     broken = type(proposal)(**{name: fields[name] for name in type(proposal).model_fields})

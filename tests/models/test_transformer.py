@@ -17,10 +17,19 @@ from epsilo.protocol.messages import Round
 from epsilo.server.studies import wait
 from epsilo.server.submission import submit
 from epsilo.simulation import sweep
+from epsilo.study.encoders import FAMILIES
 from epsilo.study.errors import EpsiloError
 from epsilo.study.loading import load_study
 
-from builders import MODELS, make_reports, make_study
+from builders import (
+    MODELS,
+    add_patient,
+    exact_blueprint,
+    gradients_at,
+    hold,
+    make_reports,
+    make_study,
+)
 from encoders import attach_encoder, save_encoder
 from federations import Consortium, propose
 
@@ -95,6 +104,30 @@ def test_frozen_weights_must_be_those_that_the_study_names(tmp_path):
 def test_an_encoder_that_could_bring_code_is_refused(key):
     with pytest.raises(ValueError, match="code of its own"):
         make_study(attachments={"encoder": json.dumps({"model_type": "bert", key: "a/b"})})
+
+
+@pytest.mark.parametrize(
+    "configuration",
+    [
+        {"model_type": "dpt", "backbone": "a/b"},
+        {"model_type": "yoso"},
+        {"model_type": "modernbert", "rope_parameters": {"all": {"rope_type": "dynamic"}}},
+    ],
+)
+def test_an_encoder_that_could_fetch_or_remember_is_refused(configuration):
+    with pytest.raises(ValueError, match="An encoder m"):
+        make_study(attachments={"encoder": json.dumps(configuration)})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_and_keeps_patients_apart(family):
+    study = make_study(model=MODELS["lora"] | {"encoder": family})
+    require_usable(study)
+    holdings = hold(study, add_patient(make_reports(3), ["lung"], site="C34"))
+    source = gradients_at(holdings, exact_blueprint(holdings), lambda rng, n: rng.normal(0, 0.1, n))
+    alone = [source(np.array([patient]), bound=1) for patient in (3, 2, 1, 0)]
+    assert source.fault is None
+    np.testing.assert_allclose(source(np.arange(4), bound=1), sum(alone), atol=1e-12)
 
 
 def test_an_encoder_that_cannot_read_a_chunk_is_refused():
