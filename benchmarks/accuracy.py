@@ -85,7 +85,8 @@ def generated(data, scratch):
     write_reports(test := scratch / "test.parquet", 3000, seed=1)
     for patients, repeats in (2000, 3), (20_000, 1), (200_000, 1):
         write_reports(train := scratch / f"{patients}.parquet", patients)
-        results = run(study, [train, test], repeats=repeats)
+        epsilons = EPSILONS[: 2 if patients > 100_000 else None]
+        results = run(study, [train, test], repeats=repeats, epsilons=epsilons)
         show_run(f"{patients:,} generated patients", results, ("accuracy", "macro_f1", "seconds"))
 
 
