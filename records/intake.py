@@ -3,12 +3,10 @@
 The columns that say so have a space in their names, which no `column_key` has.
 """
 
-import operator
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 
 import polars as pl
 import pyarrow as pa
@@ -118,7 +116,7 @@ def digest(columns: Sequence[str]) -> pl.Expr:
         pl.when(pl.col(name) != "").then(pl.col(name).hash(zlib.crc32(name.encode()))).otherwise(0)
         for name in columns
     )
-    return reduce(operator.xor, hashes, pl.col(PATIENT).hash()).alias(DIGEST)
+    return pl.sum_horizontal(pl.col(PATIENT).hash(), *hashes).alias(DIGEST)
 
 
 def reject(

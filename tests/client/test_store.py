@@ -195,3 +195,13 @@ def test_a_report_that_arrives_after_its_correction_does_not_replace_it(home, tm
         (path := tmp_path / "m.hl7").write_text(hl7_message("S1", text, status=status))
         add_records(home, Source.of(path, linkage=links), dataset="pathology")
     assert held(home) == [("7", "final diagnosis: right")]
+
+
+def test_an_export_with_thousands_of_columns_tells_its_rows_apart(home):
+    wide = table(("p", "1", "a"), ("p", "1", "a")).with_columns(
+        pl.lit("x").alias(f"item {n}") for n in range(4000)
+    )
+    assert add(home, wide).records == 2
+    assert held(home) == [("p", "a")]
+    with pytest.raises(EpsiloError, match="These differ"):
+        add(home, wide.with_columns(pl.Series("item 3999", ["x", "y"])))
