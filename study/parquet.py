@@ -22,10 +22,11 @@ def read_parquet(
 ) -> Iterator[Table]:
     """`decode` changes the stored columns before they become text, but not their names."""
     with _open(wanted.path) as file:
-        header, total, first = file.schema_arrow.names, max(1, file.metadata.num_rows), 1
+        whole, total, first = file.schema_arrow, max(1, file.metadata.num_rows), 1
+        header = whole.names
         found = {name: header[i] for name, i in wanted.locate(header).items()}
         names = list(dict.fromkeys(found.values()))
-        schema = pa.schema([file.schema_arrow.field(name) for name in names])
+        schema = pa.schema([whole.field(name) for name in names])
         for batches in split_by_size(_read_batches(wanted.path, file, names), _measure):
             stored = decode(pl.DataFrame(pa.Table.from_batches(batches, schema)))
             texts = {name: _as_text(wanted, name, stored[own]) for name, own in found.items()}

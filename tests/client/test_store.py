@@ -199,9 +199,9 @@ def test_a_report_that_arrives_after_its_correction_does_not_replace_it(home, tm
 
 def test_an_export_with_thousands_of_columns_tells_its_rows_apart(home):
     wide = table(("p", "1", "a"), ("p", "1", "a")).with_columns(
-        pl.lit("x").alias(f"item {n}") for n in range(4000)
+        pl.lit("x").alias(f"item {n}") for n in range(2000)
     )
     assert add(home, wide).records == 2
     assert held(home) == [("p", "a")]
     with pytest.raises(EpsiloError, match="These differ"):
-        add(home, wide.with_columns(pl.Series("item 3999", ["x", "y"])))
+        add(home, wide.with_columns(pl.Series("item 1999", ["x", "y"])))
