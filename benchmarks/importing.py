@@ -110,10 +110,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reports", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
     parser.add_argument("--jobs", choices=jobs, nargs="+", default=["epsilo", "pandas"])
+    parser.add_argument("--repeats", type=int, default=1, help="the jobs take turns")
     arguments = parser.parse_args()
     print("| Reports | Job | So far | Seconds | CPU seconds | Peak GB |")
     for reports in arguments.reports:
         with tempfile.TemporaryDirectory() as folder:
             apart(generate, Path(folder), reports)
-            for name in arguments.jobs:
+            for name in arguments.jobs * arguments.repeats:
                 apart(measure, jobs[name], Path(folder), reports)

@@ -30,11 +30,12 @@ def assign_cohorts(
         return own.hexdigest()
 
     query = "SELECT * FROM patients WHERE stem IN (SELECT value FROM json_each(?))"
+    anyone = home.database.first("SELECT 1 FROM patients LIMIT 1")  # a first import is the largest
     for start in range(0, len(patients), _AT_ONCE):
         piece = patients.slice(start, _AT_ONCE)
         names, first, second = (own.to_list() for own in (piece, *stems(piece)))
         hidden = {text: conceal(text) for text in {*names, *first, *second}}
-        found = home.database.run(query, json.dumps(sorted(hidden.values())))
+        found = home.database.run(query, json.dumps(sorted(hidden.values()))) if anyone else []
         known, new = {row["stem"]: row for row in found}, {}
         for patient, *readings in zip(names, first, second, strict=True):
             spelling, one, other = hidden[patient], hidden[readings[0]], hidden[readings[1]]

@@ -103,9 +103,9 @@ def split_texts(texts: Texts) -> Iterator[pl.Series]:
         yield normalise_texts(texts.slice(first, _TEXTS_AT_ONCE))
 
 
-def encode_texts(texts: pl.Series) -> tuple[bytes, NDArray[np.int64]]:
+def encode_texts(texts: pl.Series) -> tuple[memoryview, NDArray[np.int64]]:
     """Return the texts end to end in UTF-8. Text `i` lies between bounds `i` and `i + 1`."""
     array = texts.to_arrow(compat_level=pl.CompatLevel.oldest())
     _, offsets, content = array.buffers()
     bounds = np.frombuffer(offsets, np.int64)[array.offset :][: len(array) + 1]
-    return content[bounds[0] : bounds[-1]].to_pybytes(), bounds - bounds[0]
+    return memoryview(content)[bounds[0] : bounds[-1]], bounds - bounds[0]

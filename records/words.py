@@ -102,8 +102,8 @@ def _hash_piece(texts: pl.Series) -> tuple[NDArray[np.int32], Indices]:
     texts = change_beyond_ascii(
         texts, lambda wide: wide.str.to_lowercase().str.replace_all(_WIDE_SEPARATOR, " ")
     )
-    content, bounds = encode_texts(texts + " ")
-    content = (content + bytes(8)).translate(_WORD_BYTES)
+    encoded, bounds = encode_texts(texts + " ")
+    content = b"".join([encoded, bytes(8)]).translate(_WORD_BYTES)
     inside = np.frombuffer(content, np.uint8) != 0
     edges = np.flatnonzero(np.diff(inside, prepend=False))
     starts, ends = edges[::2], edges[1::2]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
@@ -54,11 +55,9 @@ def _parse_regular(block: str, header: Header, delimiter: str) -> pl.DataFrame |
 
     Arrow is several times faster than `csv`, but it forgives stray quotes and counts no rows.
     """
-    value = rf'(?:"[^"]*(?:""[^"]*)*"|[^"{delimiter}\r\n \ufeff][^"{delimiter}\r\n]*)?'
-    regular = rf"\A(?:{value}(?:[{delimiter}]|\r?\n))*{value}\z"
-    if not block or not pl.Series([block]).str.contains(regular).item():
-        return None
     names, content = [str(number) for number in range(len(header.names))], block.encode()
+    if not block or block[0] == "\ufeff" or not _is_plainly_quoted(content, delimiter):
+        return None
     try:
         parsed = arrow_csv.read_csv(
             pa.py_buffer(content),
@@ -76,6 +75,20 @@ def _parse_regular(block: str, header: Header, delimiter: str) -> pl.DataFrame |
     firsts = cells.to_series().str.strip_chars('\ufeff"')
     doubtful = cells.filter(~firsts.str.contains(r"[^\s\x1c-\x1f]") | (firsts == header.names[0]))
     return None if any(header.skips(list(row)) for row in doubtful.iter_rows()) else cells
+
+
+def _is_plainly_quoted(content: bytes, delimiter: str) -> bool:
+    """Whether quotes only enclose whole values or are doubled, and no space precedes a value."""
+    text = np.frombuffer(b"".join([b"\n", content, b"\n"]), np.uint8)
+    ends = (text == ord(delimiter)) | (text == ord("\n")) | (text == ord("\r"))
+    quotes = np.flatnonzero(text == ord('"'))
+    outside = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
+    spaced = np.flatnonzero(ends[:-1] & (text[1:] == ord(" ")))
+    return bool(
+        len(quotes) % 2 == 0
+        and (ends[outside] | (text[outside] == ord('"'))).all()
+        and (np.searchsorted(quotes, spaced) % 2).all()
+    )
 
 
 def _find_header(wanted: Wanted, top: Sequence[str]) -> tuple[Header, str, int]:
