@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint mutations faults bench bench-accuracy bench-rounds
+.PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-rounds
 
 demo: $(VENV)/installed
 	$(BIN)/epsilo demo
@@ -29,6 +29,9 @@ bench: $(VENV)/installed-dev
 
 bench-accuracy: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/accuracy.py "$(EPSILO_DATA)"
+
+bench-importing: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/importing.py --reports 100000 1000000 --repeats 3
 
 bench-rounds: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/rounds.py

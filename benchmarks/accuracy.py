@@ -47,7 +47,9 @@ def side_by_side(data, scratch):
     study, files = open_set(data, "tcga-coding", "tcga-reports")
     shared = run(study, files, adapt=True)
     show_run("Epsilo", shared, ("accuracy", "macro_f1", "seconds"))
-    own = shared.by_registry.group_by("epsilon", maintain_order=True).mean()
+    own = shared.by_registry.group_by("epsilon", maintain_order=True).agg(
+        pl.col("^.*accuracy$").mean()
+    )
     show("On a registry's own patients", own["accuracy"])
     show("The same, adapted", own["adapted_accuracy"])
     show_run("Local noise", run(study, files, noises=["local"], epsilons=EPSILONS[:3]))

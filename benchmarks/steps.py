@@ -94,7 +94,8 @@ class Contest:
         """Return the time of a whole step: the gate with its noise, then the optimiser."""
         self._step(self.sample[:8])
         first = self._step(sample := np.sort(self.sample[:size]))
-        return first if first > 5 else self._step(sample)  # a short step is mostly warming up
+        # The first steps are slow while the heap grows, which matters only if they are short.
+        return first if first > 8 else np.median([self._step(sample) for _ in range(4)][1:])
 
     def release(self, sample):
         parts = {"training": sample}

@@ -16,10 +16,13 @@ from epsilo.simulation.loopback import free_address
 
 APP = Path(__file__).parents[1] / "examples" / "flower"
 ISOLATED = shlex.split(
-    "env EPSILO_ISOLATED=1 unshare --map-root-user --net --mount "
+    "env EPSILO_ISOLATED=1 unshare --map-root-user --net --mount-proc --pid --kill-child "
     """sh -c 'ip link set lo up && exec "$@"' sh"""
 )
-"""Put before a command, it gives it its own mounts, and a network with nothing but loopback."""
+"""Put before a command, it gives it its own mounts, and a network with nothing but loopback.
+
+Every process that it starts ends with it, even those that Flower detaches.
+"""
 
 
 def is_isolated():
