@@ -4,6 +4,7 @@ import argparse
 import math
 import tempfile
 import time
+import warnings
 import zlib
 from pathlib import Path
 from unittest.mock import patch
@@ -173,5 +174,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="the folder of public data sets")
     parser.add_argument("--part", choices=parts, default="side_by_side")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", module="opacus|torch")
     with tempfile.TemporaryDirectory() as folder:
         parts[arguments.part](arguments.data.resolve(), Path(folder))

@@ -79,7 +79,8 @@ def group_records(
         return records.filter(which)
 
     def column(name: str) -> pl.Series:
-        return records[column_key(name)].alias(name)
+        """The name is for messages. Polars would take one like ^x$ for a pattern."""
+        return records[column_key(name)].alias(name.lstrip("^*"))
 
     records = keep(_find_standing(records), "replaced")
     for condition in study.data.filter.conditions:

@@ -16,14 +16,10 @@ from .coders import Attachments, Linear, Model
 from .codes import BUILT_IN, CodeList, UnreadableCode, code_key, label_key, list_labels
 from .errors import suggest
 from .frozen import Frozen
-from .names import column_key, require_literal
+from .names import column_key
 
 Noise = Literal["shared", "local", "central"]
-Column = Annotated[
-    str,
-    StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
-    AfterValidator(require_literal),
-]
+Column = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w .-]*$", max_length=100)]
 Cohort = Annotated[Name, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 Remark = Annotated[str | None, Field(max_length=5000)]

@@ -275,3 +275,10 @@ def test_199_and_200_patients_get_the_same_noise_on_every_weight():
         # At zero weights no embedding row has a gradient, so this is noise alone.
         rows = Lattice.of(plan, release, registries=1).decode(share)[: model.lexicon.weight.numel()]
         assert rows.std() == pytest.approx(release.noise_multiplier * release.bound, rel=0.02)
+
+
+@pytest.mark.parametrize("column", ["^site$", "^($", "*"])
+def test_a_column_named_like_a_pattern_makes_no_fault(column):
+    study = make_study(tasks={"site": {"codes": "icd-o-3-site", "column": column}})
+    table = pl.DataFrame({"patient_id": ["1", "2"], "text": "lung", column: ["C34", "nonsense"]})
+    assert (hold(study, table).patients.labels >= 0).tolist() == [[True], [False]]

@@ -109,11 +109,6 @@ def test_several_mistakes_are_named_at_once(path):
     assert keys == ["name", "data", "tasks", "privacy"]
 
 
-@pytest.mark.parametrize("column", ["*", "^.*$"])
-def test_a_column_cannot_be_a_pattern(path, column):
-    assert "cannot be *" in refusal(path, STUDY.replace(CODES, f'{CODES}\ncolumn = "{column}"'))
-
-
 def test_a_task_cannot_read_the_patient_column(path):
     text = STUDY.replace(CODES, f'{CODES}\ncolumn = "Patient_ID"')
     assert "'site' is named like the patient or text column" in refusal(path, text)
