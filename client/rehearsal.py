@@ -5,6 +5,7 @@ import polars as pl
 import torch
 
 from ..models.design import require_usable, sketch_blueprint
+from ..models.mtcnn import SEATS
 from ..models.subwords import load_tokenizer
 from ..privacy.deep_gradients import DeepGradients
 from ..privacy.plan import Plan
@@ -26,7 +27,7 @@ def rehearse(study: Study, plan: Plan, device: torch.device) -> None:
     if (tokenizer := study.attachments.tokenizer) is not None:
         # The study chose the tokenizer, which could make light of any text. This stride gives the
         # MT-CNN its largest table.
-        ids = np.resize(np.arange(0, load_tokenizer(tokenizer).get_vocab_size(), 128), _WORDS + 2)
+        ids = np.resize(np.arange(0, load_tokenizer(tokenizer).get_vocab_size(), SEATS), _WORDS + 2)
         lengths = np.array([_WORDS, 1, 1])
         vars(reports.corpus)["subwords"] = Tokens.join([ids.astype(np.int32)], [lengths])
     for statistic, release in plan.by_statistic.items():

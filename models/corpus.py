@@ -53,13 +53,15 @@ class Corpus:
         return self._keep("vectors", lambda: np.zeros((len(self.subwords), width), np.float32))
 
     def _keep(self, name: str, make: Callable[[], NDArray]) -> NDArray:
-        if name not in self._kept and self.folder is None:
-            self._kept[name] = make()
-        elif name not in self._kept and self.folder is not None:
-            if not (path := self.folder / f"{name}.npy").exists():
-                with replacing(path) as draft:
-                    draft.touch(0o600)
-                    with draft.open("wb") as file:
-                        np.save(file, make())
-            self._kept[name] = np.asarray(np.load(path, mmap_mode="r+"))
+        if name not in self._kept:
+            self._kept[name] = _open(self.folder / f"{name}.npy", make) if self.folder else make()
         return self._kept[name]
+
+
+def _open(path: Path, make: Callable[[], NDArray]) -> NDArray:
+    if not path.exists():
+        with replacing(path) as draft:
+            draft.touch(0o600)
+            with draft.open("wb") as file:
+                np.save(file, make())
+    return np.asarray(np.load(path, mmap_mode="r+"))

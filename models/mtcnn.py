@@ -21,7 +21,7 @@ from .deep import DeepCoder, Lexicon, Reader, Reading
 from .layers import Dropout, multiply, standardise
 from .pieces import Piece, ScaledRows, sum_rows
 
-_SEATS = 128
+SEATS = 128
 
 
 class ConvolutionalCoder(DeepCoder):
@@ -66,9 +66,9 @@ class ConvolutionalCoder(DeepCoder):
         A token always has the same seat in a block of the same shape, so the others in its block
         cannot change how it is rounded.
         """
-        seated = np.pad(present, (0, -len(present) % _SEATS)).reshape(-1, _SEATS)
-        places = ((seated.cumsum(axis=0) - 1) * _SEATS + np.arange(_SEATS)).ravel()
-        tokens = np.zeros((seated.sum(axis=0).max(), _SEATS), dtype=np.int64)
+        seated = np.pad(present, (0, -len(present) % SEATS)).reshape(-1, SEATS)
+        places = ((seated.cumsum(axis=0) - 1) * SEATS + np.arange(SEATS)).ravel()
+        tokens = np.zeros((seated.sum(axis=0).max(), SEATS), dtype=np.int64)
         tokens.flat[places[seated.ravel()]] = np.flatnonzero(seated)
         device, products = self.filters.device, self.filters.new_empty(0)
         with self.mixed_precision():

@@ -1,4 +1,4 @@
-"""A coder on any Hugging Face text encoder: frozen, with low-rank adapters, or fully trained."""
+"""A coder on a Hugging Face text encoder: frozen, with low-rank adapters, or fully trained."""
 
 import math
 from contextlib import nullcontext
@@ -44,6 +44,7 @@ class TransformerCoder(DeepCoder):
         self.encoder = encoder.requires_grad_(settings.train == "all").eval()  # so no dropout
         _fit_out(encoder, settings)
         self._opening, self._closing = find_markers(tokenizer := study.attachments.tokenizer or "")
+        self._room = settings.chunk - len(self._opening) - len(self._closing)
         self._vocabulary = load_tokenizer(tokenizer).get_vocab_size()
 
     def prepare(self, corpus: Corpus, records: Indices) -> Reader:
@@ -79,8 +80,7 @@ class TransformerCoder(DeepCoder):
     def cut(self, tokens: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return [chunks, length] ids, and a mask of those that are not padding."""
         config, tokens = self.encoder.config, tokens[: self.max_tokens]
-        room = self.settings.chunk - len(self._opening) - len(self._closing)
-        chunks = np.array_split(tokens, max(1, math.ceil(len(tokens) / room)))
+        chunks = np.array_split(tokens, max(1, math.ceil(len(tokens) / self._room)))
         chunks = [[*self._opening, *chunk.tolist(), *self._closing] for chunk in chunks]
         length = max(len(chunks[0]), _shortest(config))
         device, padding = self.kept_codes.device, config.pad_token_id or 0
@@ -92,7 +92,7 @@ class TransformerCoder(DeepCoder):
     def require_sound(self) -> None:
         """Raise unless the encoder reads any chunk, and remembers nothing of those that it read."""
         tokens = np.resize(np.arange(self._vocabulary)[::-1], self.settings.chunk)
-        room = self.settings.chunk - len(self._opening) - len(self._closing)
+        room = self._room
         half, whole, half_again, _, whole_again = (
             self.read(tokens[:length]) for length in (room // 2, room, room // 2, 0, room)
         )
