@@ -51,7 +51,7 @@ WEIGHTS = {
 
 MIXED = {
     f"{kind} mixed": MODELS[kind] | {"precision": "bfloat16"}
-    for kind in ("mtcnn", "hisan", "lora", "all")
+    for kind in ("mtcnn", "hisan", "head", "lora", "all")
 }
 
 
@@ -70,7 +70,8 @@ def test_one_extreme_patient_moves_the_gradients_by_at_most_the_bound(world, ext
     study, holdings, blueprint = world
     neighbour = hold(study, add_patient(REPORTS, **EXTREMES[extreme]), holdings.device)
     is_slow = extreme == "1,000 records"
-    for name, draw in list(WEIGHTS.items())[: 1 if is_slow else None]:
+    is_slowest = is_slow and study.model.kind in ("hisan", "transformer")
+    for name, draw in list(WEIGHTS.items())[: 1 if is_slowest else None]:
         for bound in (0.1,) if is_slow else (1e-3, 50):
             without, with_them = (
                 gradients_at(side, blueprint, draw)(everyone(side), bound=bound)
@@ -149,7 +150,7 @@ def test_the_sum_equals_autograd_with_many_labels_missing(world, bound):
     reference = assemble_coder(study, blueprint, read_weights(source.model)).to(holdings.device)
     expected = one_patient_at_a_time(reference, study, reports, bound)
     found = source(everyone(others), bound=bound)
-    error = 0.1 if getattr(study.model, "precision", None) == "bfloat16" else 1e-4
+    error = 0.1 if getattr(study.model, "precision", None) == "bfloat16" else 2e-5
     assert np.linalg.norm(found - expected) < error * np.linalg.norm(expected)
 
 
