@@ -116,19 +116,24 @@ training = {{rounds = {}, sampling_rate = {}}}
 """
 
 
-def deep(data, scratch):
+def show_deep(files, scratch, column):
     """Every kind of model, with no descriptions: site, histology and CPU seconds."""
-    invented = [scratch / "train.parquet", scratch / "test.parquet"]
-    for seed, (path, patients) in enumerate(zip(invented, (50_000, 600), strict=True)):
-        write_reports(path, patients, seed=seed)
-    sets = {"TCGA": open_set(data, "tcga-coding", "tcga-reports")[1], "generated": invented}
-    for number, (title, files) in enumerate(sets.items()):
-        for name, (model, rounds, *rates) in DEEP.items():
-            study = scratch / "deep.toml"
-            study.write_text(BARE_STUDY.format(model, rounds, rates[number]))
-            start = time.process_time()
-            runs = run(study, files, epsilons=[3], repeats=1).runs
-            show(f"{title}, {name}", [*runs["accuracy"], time.process_time() - start])
+    for name, (model, rounds, *rates) in DEEP.items():
+        study = scratch / "deep.toml"
+        study.write_text(BARE_STUDY.format(model, rounds, rates[column]))
+        start = time.process_time()
+        runs = run(study, files, epsilons=[3], repeats=1).runs
+        show(name, [*runs["accuracy"], time.process_time() - start])
+
+
+def deep(data, scratch):
+    show_deep(open_set(data, "tcga-coding", "tcga-reports")[1], scratch, 0)
+
+
+def deep_generated(data, scratch):
+    write_reports(train := scratch / "train.parquet", 50_000)
+    write_reports(test := scratch / "test.parquet", 600, seed=1)
+    show_deep([train, test], scratch, 1)
 
 
 def overriding(buffer, value):
@@ -169,7 +174,8 @@ def ideas(data, scratch):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (side_by_side, elsewhere, generated, deep, ideas)}
+    tables = side_by_side, elsewhere, generated, deep, deep_generated, ideas
+    parts = {part.__name__: part for part in tables}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data sets")
     parser.add_argument("--part", choices=parts, default="side_by_side")
