@@ -9,13 +9,16 @@ from typing import Annotated
 import typer
 
 from ..study.errors import EpsiloError
-from . import coordinator, local, registry, simulation
+from . import backups, coordinator, doctor, local, registry, simulation
 from .output import log_handler, new_app, printable
 
 app = new_app(
     "Train one model across cancer registries, with differential privacy for every patient.",
     example="epsilo demo",
 )
+registry.app.add_typer(doctor.app)
+registry.app.add_typer(backups.registry_app)
+coordinator.app.add_typer(backups.coordinator_app)
 app.add_typer(simulation.app)
 app.add_typer(local.app)
 app.add_typer(coordinator.app, name="coordinator")

@@ -19,7 +19,7 @@ from ..study.frozen import Frozen
 from ..study.validation import validate
 from .home import RegistryHome
 
-_CREDENTIALS = "credentials.json"
+CREDENTIALS = "credentials.json"
 
 
 class _Given(Frozen):
@@ -70,7 +70,7 @@ def join(
 
 
 def read_credentials(home: RegistryHome, route: Route = DIRECT) -> Credentials:
-    return route.apply(Credentials.read(home.folder / _CREDENTIALS))
+    return route.apply(Credentials.read(home.folder / CREDENTIALS))
 
 
 def renew(home: RegistryHome, route: Route = DIRECT) -> None:
@@ -85,5 +85,5 @@ def _obtain(home: RegistryHome, current: Credentials, route: Route) -> None:
     )
     certificate = dialler.enrol(route.apply(current), application, proxy=route.proxy)
     renewed = current.model_copy(update={"certificate": certificate, "key": key})
-    write_private(home.folder / _CREDENTIALS, renewed.model_dump_json().encode())
+    write_private(home.folder / CREDENTIALS, renewed.model_dump_json().encode())
     home.log.append("certified", coordinator=current.address)

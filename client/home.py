@@ -1,7 +1,8 @@
 """A registry's home: its policy, its pinned peers and its ledger."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ..privacy.policy import Policy
 from ..protocol.home import Home, operator
 from ..study.errors import EpsiloError
 from ..study.validation import validate
+from . import witness
 
 _SCHEMA = """
 CREATE TABLE pins (fingerprint TEXT PRIMARY KEY);
@@ -38,6 +40,7 @@ class Budget:
 
 
 class RegistryHome(Home):
+    KIND = "registry"
     DATABASE = "ledger.db"
     SCHEMA = ledger.SCHEMA + _SCHEMA
     MADE_BY = "epsilo registry join"
@@ -50,7 +53,13 @@ class RegistryHome(Home):
 
     @property
     def ledger(self) -> ledger.Ledger:
-        return ledger.Ledger(self.database)
+        return ledger.Ledger(self.database, before_use=lambda: witness.update(self))
+
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        with super().occupied():
+            witness.check(self)
+            yield
 
     @property
     def policy(self) -> Policy:

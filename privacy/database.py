@@ -14,9 +14,11 @@ _PATIENCE = 120  # seconds to wait for another process's transaction
 class Database:
     """One connection, which threads may share. It never creates its file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, networked: bool = False) -> None:
         self.path = path
         self._lock = threading.RLock()
+        # A write-ahead log needs shared memory, which processes on two hosts do not have.
+        journal, sync = ("DELETE", "EXTRA") if networked else ("WAL", "FULL")
         with self._explained():
             self._connection = sqlite3.connect(
                 f"{path.absolute().as_uri()}?mode=rw",
@@ -26,11 +28,17 @@ class Database:
                 check_same_thread=False,
             )
             self._connection.row_factory = sqlite3.Row
-            self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+            self._connection.executescript(
+                f"PRAGMA journal_mode = {journal}; PRAGMA synchronous = {sync}"
+            )
 
     def close(self) -> None:
         with self._lock:
             self._connection.close()
+
+    def copy_to(self, path: Path) -> None:
+        """Write a new file with all that was committed at one moment."""
+        self.run("VACUUM INTO ?", str(path.absolute()))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

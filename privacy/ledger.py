@@ -1,6 +1,6 @@
 """What each cohort of patients has spent, and which rounds have been used. Nothing is undone."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from .charges import Charge
@@ -40,16 +40,20 @@ class Ledger:
     """Call whatever checks and then changes it inside one transaction."""
 
     database: Database
+    before_use: Callable[[], None] = lambda: None
+    """Called before a round is used. If it raises, nothing is released."""
 
     def spent(self, cohort: str) -> Charge:
         query = "SELECT total(mu_squared), total(slack) FROM charges WHERE cohort IN (?, ?)"
         return Charge(*self.database.run(query, cohort, EVERY_COHORT)[0])
 
+    def charges(self) -> dict[str, Charge]:
+        """Return each study's charge, whichever cohorts it read."""
+        query = "SELECT DISTINCT study, mu_squared, slack FROM charges ORDER BY study"
+        return {study: Charge(*charge) for study, *charge in self.database.run(query)}
+
     def total(self) -> Charge:
-        """Return the sum over all studies, whichever cohorts they read."""
-        studies = "SELECT DISTINCT study, mu_squared, slack FROM charges"
-        query = f"SELECT total(mu_squared), total(slack) FROM ({studies})"
-        return Charge(*self.database.run(query)[0])
+        return sum(self.charges().values(), Charge())
 
     def has_begun(self, study: str) -> bool:
         return self.database.first("SELECT 1 FROM begun WHERE study = ?", study) is not None
@@ -89,6 +93,7 @@ class Ledger:
         """Use a new round, and any that were skipped before it."""
         if self.find_share(use) is not None:
             raise Refused(Refusal.ROUND_USED)
+        self.before_use()
         values = use.study, use.statistic, use.number, use.request, share
         self.database.run("INSERT OR REPLACE INTO rounds VALUES (?, ?, ?, ?, ?)", *values)
 

@@ -19,7 +19,7 @@ from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
 from .identity import Member, Signature
 
-_CLOCK_SKEW = timedelta(days=1)
+CLOCK_SKEW = timedelta(days=1)
 _AUTHORITY_LIFE = timedelta(days=365 * 30)
 _LARGEST_FILE = 100_000
 
@@ -70,7 +70,7 @@ class Credentials(Frozen):
     @property
     def is_due_for_renewal(self) -> bool:
         certificate = load_certificate(self.certificate)
-        start, end = certificate.not_valid_before_utc + _CLOCK_SKEW, certificate.not_valid_after_utc
+        start, end = certificate.not_valid_before_utc + CLOCK_SKEW, certificate.not_valid_after_utc
         return datetime.now(UTC) > start + (end - start) / 2
 
 
@@ -136,6 +136,14 @@ def load_certificate(text: str) -> x509.Certificate:
     return x509.load_pem_x509_certificate(text.encode())
 
 
+def is_issued_by(certificate: x509.Certificate, authority: str) -> bool:
+    try:
+        certificate.verify_directly_issued_by(load_certificate(authority))
+    except (InvalidSignature, ValueError, TypeError):
+        return False
+    return True
+
+
 def host_of(address: str) -> str:
     return urlsplit(f"//{address}").hostname or ""
 
@@ -165,7 +173,7 @@ def _draft(name: str, key: ec.EllipticCurvePublicKey, life: timedelta) -> x509.C
         subject_name=_name(name),
         public_key=key,
         serial_number=x509.random_serial_number(),
-        not_valid_before=now - _CLOCK_SKEW,
+        not_valid_before=now - CLOCK_SKEW,
         not_valid_after=now + life,
     )
 

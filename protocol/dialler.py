@@ -20,7 +20,7 @@ from .frames import (
     write_message,
 )
 
-_ENROLMENT_WAIT = 30  # seconds
+_WAIT = 30  # seconds
 
 # What gRPC says, and what it means.
 _DIAGNOSES = {
@@ -48,10 +48,21 @@ class Unreachable(EpsiloError):
 
 def enrol(credentials: Credentials, application: Application, *, proxy: str | None) -> str:
     """Return a new certificate."""
+    return _call("Enrol", [application.model_dump_json().encode()], credentials, proxy).decode()
+
+
+def ping(credentials: Credentials, *, proxy: str | None) -> float:
+    """Return the coordinator's time in seconds, if it accepts this certificate or invitation."""
+    try:
+        return float(_call("Ping", [], credentials, proxy))
+    except ValueError:
+        raise Unreachable("The coordinator's answer is malformed. Tell its operator.") from None
+
+
+def _call(method: str, frames: list[bytes], credentials: Credentials, proxy: str | None) -> bytes:
     with _dial(credentials, proxy) as channel:
-        call = channel.stream_unary(f"/{SERVICE}/Enrol")
-        frames = iter([application.model_dump_json().encode()])
-        return call(frames, timeout=_ENROLMENT_WAIT, metadata=_metadata()).decode()
+        call = channel.stream_unary(f"/{SERVICE}/{method}")
+        return call(iter(frames), timeout=_WAIT, metadata=_metadata())
 
 
 def attend(

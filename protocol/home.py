@@ -13,22 +13,26 @@ from ..records.writing import replacing
 from ..study.errors import EpsiloError
 from . import log
 from .identity import Identity
+from .storage import SEIZE, find_mount, require_lasting, require_locks
 
 FORMAT = 1
+SECRET, LOCK = "identity.key", "service.lock"
+UNSETTLED = "unsettled"
+"""A setting that only the copy of a database in a backup has."""
 
 _SCHEMA = "CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL);" + log.SCHEMA
-_SECRET = "identity.key"
 
 
 class Home:
+    KIND: ClassVar[str]
     DATABASE: ClassVar[str]
     SCHEMA: ClassVar[str]
     MADE_BY: ClassVar[str]
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, *, restoring: bool = False) -> None:
         self.folder = Path(folder)
         try:
-            secret = (self.folder / _SECRET).read_bytes()
+            secret = (self.folder / SECRET).read_bytes()
         except OSError as error:
             raise EpsiloError(
                 f"{error.filename}: {error.strerror}. Give the folder that `{self.MADE_BY}` made."
@@ -38,42 +42,47 @@ class Home:
                 f"{path} is missing, so nothing can be done. If `{self.MADE_BY}` made this folder, "
                 "restore the file from a backup."
             )
-        self.database = Database(path)
+        self.database = Database(path, networked=find_mount(path).is_networked)
         if (found := self.database.run("PRAGMA user_version")[0][0]) != FORMAT:
             remedy = "Upgrade Epsilo" if found > FORMAT else "Restore it from a backup"
             raise EpsiloError(f"{path}: Its format is {found}, not {FORMAT}. {remedy}.")
         self.identity = Identity(self["name"], secret)
         if self.identity.member.fingerprint != self["fingerprint"]:
-            raise EpsiloError(f"{path} belongs with another {_SECRET}. Restore the two together.")
+            raise EpsiloError(f"{path} belongs with another {SECRET}. Restore the two together.")
+        if self.get(UNSETTLED) is not None and not restoring:
+            raise EpsiloError(
+                f"{path} was unpacked from a backup by hand, and may have forgotten something. "
+                f"Run `epsilo {self.KIND} restore` on this home, with no backup."
+            )
         self.log = log.Log(self.database, self.identity)
 
     @classmethod
     def exists(cls, folder: Path) -> bool:
-        return (folder / _SECRET).exists()
+        return (folder / SECRET).exists()
 
     @classmethod
     def create(cls, folder: Path, name: str, settings: Mapping[str, str]) -> Self:
         """Make a home in a new or empty folder."""
-        if folder.exists() and (
-            folder.is_file() or set(folder.glob("[!.]*")) - {folder / "lost+found"}
-        ):
-            raise EpsiloError(f"{folder}: This is already in use. Choose a new or empty folder.")
+        prepare_folder(folder)
         secret = secrets.token_bytes(32)
         fingerprint = Identity(name, secret).member.fingerprint
         with replacing(folder / cls.DATABASE) as draft:
-            folder.chmod(0o700)
             draft.touch(0o600)
             with closing(sqlite3.connect(draft)) as new, new:
                 new.executescript(f"{_SCHEMA}{cls.SCHEMA} PRAGMA user_version = {FORMAT}")
                 rows = {**settings, "name": name, "fingerprint": fingerprint}.items()
                 new.executemany("INSERT INTO settings VALUES (?, ?)", rows)
-        write_private(folder / _SECRET, secret)
+        write_private(folder / SECRET, secret)
         home = cls(folder)
         home.log.append("created", name=name, fingerprint=fingerprint, by=operator())
         return home
 
     def __getitem__(self, setting: str) -> str:
         return self.database.run("SELECT value FROM settings WHERE key = ?", setting)[0][0]
+
+    def get(self, setting: str) -> str | None:
+        row = self.database.first("SELECT value FROM settings WHERE key = ?", setting)
+        return None if row is None else row[0]
 
     def __setitem__(self, setting: str, value: str) -> None:
         self.database.run("INSERT OR REPLACE INTO settings VALUES (?, ?)", setting, value)
@@ -84,14 +93,38 @@ class Home:
 
     @contextmanager
     def occupied(self) -> Iterator[None]:
-        """Be the one service that runs here. SQLite's lock is portable, and dies with us."""
-        (path := self.folder / "service.lock").touch(0o600)
+        """Be the one service that runs here, if the storage is fit for it."""
+        require_lasting(self.folder)
+        require_locks(self.folder)
+        with self.locked():
+            yield
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep any service out. SQLite's lock is portable, and dies with us."""
+        (path := self.folder / LOCK).touch(0o600)
         with closing(sqlite3.connect(path, timeout=2)) as lock:
             try:
-                lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+                lock.executescript(SEIZE)
             except sqlite3.OperationalError:
                 raise EpsiloError(f"{self.folder}: Another process is serving this home.") from None
             yield
+
+
+def prepare_folder(folder: Path) -> None:
+    """Make a folder ready to become a home. It must be new or empty, and on fit storage."""
+    require_lasting(folder)
+    try:
+        if folder.is_file() or set(folder.glob("[!.]*")) - {folder / "lost+found"}:
+            raise EpsiloError(f"{folder}: This is already in use. Choose a new or empty folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise EpsiloError(
+            f"{folder}: Cannot make a home here: {error.strerror}. Choose a folder that this user "
+            "may write to and owns."
+        ) from None
+    require_locks(folder)
 
 
 def write_private(path: Path, content: bytes | memoryview) -> None:

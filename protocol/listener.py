@@ -1,4 +1,4 @@
-"""The coordinator's end of the link: mutual TLS, and two calls. Neither administers anything."""
+"""The coordinator's end of the link: mutual TLS, and three calls. None administers anything."""
 
 import threading
 import time
@@ -69,6 +69,7 @@ def listen(
     methods = {
         "Attend": grpc.stream_stream_rpc_method_handler(calls.attend),
         "Enrol": grpc.stream_unary_rpc_method_handler(calls.enrol),
+        "Ping": grpc.stream_unary_rpc_method_handler(calls.ping),
     }
     server = grpc.server(
         ThreadPoolExecutor(_MAX_CALLS_AT_ONCE),
@@ -99,6 +100,12 @@ class _Calls:
         self._recent: dict[int, deque[float]] = defaultdict(
             lambda: deque(maxlen=MAX_CALLS_A_MINUTE)
         )
+
+    def ping(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+        """Tell the time to a caller in good standing. Its own connection is not disturbed."""
+        with _refusing(context):
+            self._greet(context)
+        return str(time.time()).encode()
 
     def enrol(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         with _refusing(context):

@@ -32,6 +32,7 @@ class Endpoint(Frozen):
 
 
 class CoordinatorHome(Home):
+    KIND = "coordinator"
     DATABASE = "coordinator.db"
     SCHEMA = _SCHEMA
     MADE_BY = "epsilo coordinator init"

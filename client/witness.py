@@ -1,0 +1,108 @@
+"""A small file, on other storage than the home, that says how far the ledger has got.
+
+It is written after a study is charged and before anything is released, so it names every study
+that has sent a byte. It holds nothing that was computed from records.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+from ..privacy.charges import Charge
+from ..privacy.ledger import Ledger
+from ..protocol.home import Home, operator, write_private
+from ..protocol.identity import Digest, Signature
+from ..protocol.storage import require_lasting
+from ..study.errors import EpsiloError
+from ..study.frozen import Frozen
+
+SETTING = "witness"
+
+_LARGEST_FILE = 2**24
+
+
+class Witness(Frozen):
+    sequence: int
+    entry: Digest
+    charges: dict[str, Charge]
+
+
+class _Signed(Frozen):
+    format: Literal[1] = 1
+    witness: str
+    signature: Signature
+
+
+def read(home: Home, path: Path) -> Witness:
+    try:
+        with path.open("rb") as file:
+            signed = _Signed.model_validate_json(file.read(_LARGEST_FILE))
+    except OSError as error:
+        raise EpsiloError(f"{path}: The witness cannot be read: {error.strerror}.") from None
+    except ValueError:
+        raise EpsiloError(f"{path}: This is not a whole witness of format 1.") from None
+    if not home.identity.member.signed("witness", signed.witness, signed.signature):
+        raise EpsiloError(f"{path}: This witness is another registry's, or was altered.")
+    return Witness.model_validate_json(signed.witness)
+
+
+def write(home: Home, path: Path) -> None:
+    """Call it where the ledger holds nothing that is not committed."""
+    sequence, entry = home.log.head()
+    charges = Ledger(home.database).charges()
+    text = Witness(sequence=sequence, entry=entry, charges=charges).model_dump_json()
+    signed = _Signed(witness=text, signature=home.identity.sign("witness", text))
+    write_private(path, signed.model_dump_json().encode())
+
+
+def location(home: Home) -> Path | None:
+    return Path(path) if (path := home.get(SETTING)) else None
+
+
+def check(home: Home) -> Path | None:
+    """Refuse a ledger that is behind its witness. Return the witness's place, if there is one."""
+    if (path := location(home)) is not None:
+        try:
+            seen = read(home, path)
+        except EpsiloError as error:
+            raise EpsiloError(
+                f"{error} Nothing is released without it. Mount its storage, or name a new file "
+                "with `epsilo registry witness`."
+            ) from None
+        _require_level(home, seen, path)
+    return path
+
+
+def _require_level(home: Home, seen: Witness, path: Path) -> None:
+    if not home.log.holds(seen.sequence, seen.entry):
+        raise EpsiloError(
+            f"{home.database.path}: This ledger is an old copy: {path} has seen a later one. If no "
+            "other copy is in use, `epsilo registry restore` with no backup charges what it forgot."
+        )
+
+
+def update(home: Home) -> None:
+    if path := check(home):
+        write(home, path)
+
+
+def appoint(home: Home, path: str | Path | None, *, by: str | None = None) -> None:
+    """Keep the witness at `path` from now on, or with None keep none."""
+    path, former = None if path is None else Path(path).resolve(), location(home)
+    if path is not None:
+        require_lasting(path)
+        if path.is_relative_to(home.folder.resolve()):
+            raise EpsiloError(f"{path}: This would go back with the home. Choose other storage.")
+    with home.database.transaction():
+        for known in path, former:
+            if known is not None and known.exists():
+                try:
+                    seen = read(home, known)
+                except EpsiloError as error:
+                    raise EpsiloError(f"{error} Move it away first.") from None
+                _require_level(home, seen, known)
+        if path is not None:
+            write(home, path)
+        home[SETTING] = str(path or "")
+        home.log.append("witness", detail=str(path or "none"), by=operator(by))
+    if former not in (None, path):
+        former.unlink(missing_ok=True)  # an earlier backup would take it for the latest

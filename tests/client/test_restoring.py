@@ -1,0 +1,197 @@
+"""A restore gives no budget back, even if the coordinator hides what it has seen."""
+
+import shutil
+import zipfile
+
+import pytest
+
+from epsilo.client import witness
+from epsilo.client.home import RegistryHome
+from epsilo.client.restoring import restore
+from epsilo.privacy.policy import Refusal
+from epsilo.protocol.archive import back_up
+from epsilo.server.submission import submit
+from epsilo.study.errors import EpsiloError
+
+from builders import make_reports, make_study
+from federations import Consortium, add, ask, events, propose, round_of
+
+THREE = pytest.approx(3, abs=1e-4)
+
+
+class Story:
+    """One registry with a limit of 4. `ask` and `propose` hide its last head, as a liar would."""
+
+    def __init__(self, folder):
+        self.consortium = Consortium(folder, "a", max_epsilon=4)
+        self.home, self.new = self.consortium.homes["a"], folder / "new"
+        self.backup, self.witness = folder / "a.zip", folder / "safe" / "a.witness"
+
+    def approve(self, name="trial"):
+        proposal = submit(self.consortium.hub, make_study(name=name))
+        assert propose(self.home, proposal) == "yes"
+        return proposal
+
+    def spend(self):
+        proposal = self.approve()
+        assert ask(self.home, round_of(proposal))[0] == "yes"
+        return proposal
+
+    def offer(self, home):
+        return propose(home, submit(self.consortium.hub, make_study(name="again")))
+
+
+@pytest.fixture
+def bare(tmp_path):
+    return Story(tmp_path)
+
+
+@pytest.fixture
+def story(bare):
+    witness.appoint(bare.home, bare.witness)
+    return bare
+
+
+def test_the_witness_brings_back_what_was_spent_after_the_backup(story):
+    back_up(story.home, story.backup)
+    proposal = story.spend()
+    shutil.rmtree(story.home.folder)
+    restored = restore(story.backup, story.new)
+    home = restored.home
+    assert restored.forgotten == home.budget().epsilon_spent == THREE
+    assert story.offer(home) == Refusal.BUDGET
+    add(home, make_reports(5, seed=8), cohort="later")
+    assert home.budget().cohorts["later"] == THREE
+
+    propose(home, proposal)  # the forgotten study, whose masks have been used
+    assert ask(home, round_of(proposal)) == (Refusal.UNKNOWN_PLAN, None)
+
+
+def test_a_backup_that_forgot_nothing_costs_nothing_more(story):
+    story.spend()
+    back_up(story.home, story.backup)
+    restored = restore(story.backup, story.new)
+    add(restored.home, make_reports(5, seed=8), cohort="later")
+    assert list(restored.home.budget().cohorts.values()) == [THREE, 0]
+
+
+def test_restoring_twice_forgets_neither_life(story):
+    story.home.set_policy(max_epsilon=8)
+    back_up(story.home, story.backup)
+    story.spend()
+    story.home = restore(story.backup, story.new).home
+    story.home.set_policy(auto_approve=8)
+    assert ask(story.home, round_of(story.approve("second")))[0] == "yes"
+    again = restore(story.backup, story.new.with_name("third")).home
+    assert again.ledger.total() == story.home.ledger.total()
+    assert again.budget().epsilon_spent > 4
+
+
+def test_a_study_that_was_open_answers_no_round_again(story):
+    proposal = story.spend()
+    back_up(story.home, story.backup)
+    assert ask(story.home, round_of(proposal, "labels"))[0] == "yes"
+    restored = restore(story.backup, story.new)
+    assert (restored.withdrawn, restored.home.policy.auto_approve) == (["trial"], 0)
+    assert ask(restored.home, round_of(proposal, "labels")) == (Refusal.RESTORED, None)
+
+
+def test_the_home_that_was_replaced_releases_no_more(story):
+    proposal = story.spend()
+    back_up(story.home, story.backup)
+    restore(story.backup, story.new)
+    assert ask(story.home, round_of(proposal, "labels")) == (Refusal.FAULT, None)
+
+
+def test_with_no_witness_a_restore_is_refused_until_the_spend_is_stated(bare):
+    back_up(bare.home, bare.backup)
+    with pytest.raises(EpsiloError, match=r"a had no witness\. .* --spent 0"):
+        restore(bare.backup, bare.new)
+    assert not list(bare.new.iterdir())
+    with pytest.raises(EpsiloError, match="greater than or equal to 0"):
+        restore(bare.backup, bare.new, spent=[-1])
+    home = restore(bare.backup, bare.new, spent=[3] * 5, by="the officer").home
+    assert home.budget().epsilon_spent == pytest.approx(7.7, abs=0.05)
+    (logged,) = events(home, "restored")
+    assert (logged["stated"], logged["by"]) == ([3] * 5, "the officer")
+
+
+@pytest.mark.parametrize("stated", [0, 3])
+def test_an_honest_coordinator_corrects_a_statement_and_charges_nothing_twice(bare, stated):
+    back_up(bare.home, bare.backup)
+    bare.consortium.train(make_study())
+    bare.consortium.homes["a"] = restore(bare.backup, bare.new, spent=[stated]).home
+    assert Refusal.BUDGET in bare.consortium.train(make_study(name="again")).detail
+    assert bare.consortium.spent() == [THREE]
+
+
+def test_a_statement_cannot_undercut_the_witness(story):
+    back_up(story.home, story.backup)
+    story.spend()
+    assert restore(story.backup, story.new, spent=[0]).forgotten == THREE
+
+
+def test_a_witness_that_is_missing_altered_or_foreign_is_not_believed(story, tmp_path):
+    back_up(story.home, story.backup)
+    story.spend()
+    moved = story.witness.rename(tmp_path / "moved")
+    with pytest.raises(EpsiloError, match=r"a\.witness: The witness cannot be read"):
+        restore(story.backup, story.new)
+    witness.write(story.consortium.add_registry("b"), story.witness)
+    with pytest.raises(EpsiloError, match="another registry's"):
+        restore(story.backup, story.new)
+    story.witness.write_text(moved.read_text().replace('mu_squared\\":0.', 'mu_squared\\":0.0'))
+    with pytest.raises(EpsiloError, match="was altered"):
+        restore(story.backup, story.new)
+    restored = restore(story.backup, story.new, witness_at=moved)
+    assert (restored.forgotten, witness.location(restored.home)) == (THREE, moved)
+
+
+def test_nothing_is_released_while_the_witness_is_away(story, tmp_path):
+    proposal = story.approve()
+    away = story.witness.parent.rename(tmp_path / "unmounted")
+    assert ask(story.home, round_of(proposal)) == (Refusal.FAULT, None)
+    away.rename(story.witness.parent)
+    assert ask(story.home, round_of(proposal))[0] == "yes"
+
+
+def test_a_home_copied_back_by_hand_is_noticed_without_the_coordinator(story):
+    shutil.copytree(story.home.folder, story.new)
+    story.spend()
+    old = story.home = RegistryHome(story.new)
+    with pytest.raises(EpsiloError, match="is an old copy"), old.occupied():
+        pass
+    for elsewhere in None, story.witness.with_name("fresh"):
+        with pytest.raises(EpsiloError, match="is an old copy"):
+            witness.appoint(old, elsewhere)
+    assert ask(old, round_of(story.approve("other"))) == (Refusal.FAULT, None)
+    assert restore(None, story.new).forgotten == THREE
+    with old.occupied():
+        assert story.offer(old) == Refusal.BUDGET
+
+
+def test_a_backup_unpacked_by_hand_is_no_home_until_it_is_settled(story):
+    back_up(story.home, story.backup)
+    story.spend()
+    zipfile.ZipFile(story.backup).extractall(story.new)
+    with pytest.raises(EpsiloError, match="unpacked from a backup by hand"):
+        RegistryHome(story.new)
+    assert restore(None, story.new).home.budget().epsilon_spent == THREE
+
+
+def test_a_home_in_service_is_not_restored_over(story):
+    back_up(story.home, story.backup)
+    with pytest.raises(EpsiloError, match="already in use"):
+        restore(story.backup, story.home.folder)
+    with story.home.occupied(), pytest.raises(EpsiloError, match="Another process"):
+        restore(None, story.home.folder)
+
+
+def test_a_witness_that_has_moved_leaves_no_stale_one_and_replaces_no_other_file(story, tmp_path):
+    (other := tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(EpsiloError, match="Move it away first"):
+        witness.appoint(story.home, other)
+    with pytest.raises(EpsiloError, match="would go back with the home"):
+        witness.appoint(story.home, story.home.folder / "witness")
+    witness.appoint(story.home, tmp_path / "elsewhere")
+    assert (other.read_text(), story.witness.exists()) == ("mine", False)
