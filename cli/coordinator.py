@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from .homes import By, HomePath, StudyName, Verify, exit_on_sigterm, say_log
+from .homes import By, HomePath, StudyName, Verify, say_log
 from .local import StudyPath
 from .output import Json, new_app, say, say_json, say_table, show_progress
+from .services import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
 
 if TYPE_CHECKING:
     from ..server.home import CoordinatorHome
@@ -44,13 +45,26 @@ def serve(
     also: Annotated[
         list[str] | None, Option(help="Another name or IP address of this host. Repeatable.")
     ] = None,
+    console: Console = None,
+    console_url: ConsoleUrl = None,
+    log_format: LogFormat = "text",
 ) -> None:
-    """Accept registries and conduct studies, until stopped."""
-    exit_on_sigterm()
-    opened = _open(home)
-    from ..server import service
+    """Accept registries and conduct studies, until stopped. The console is at 127.0.0.1:8480."""
+    with running(log_format):
+        opened = _open(home)
+        from ..console.coordinator import CoordinatorConsole
+        from ..console.serving import serving
+        from ..server import service
 
-    service.serve(opened, listen_on=listen, also=also or ())
+        pulse = service.Pulse()
+        with serving(CoordinatorConsole(home, pulse), console, url=console_url):
+            service.serve(opened, listen_on=listen, also=also or (), pulse=pulse)
+
+
+@app.command(epilog="Example: epsilo coordinator password ana --home hub")
+def password(account: Account, home: HomePath, remove: Remove = False, by: By = None) -> None:
+    """Make an account for the console, or reset its password. A pipe may give the password."""
+    change_account(_open(home), account, remove=remove, by=by)
 
 
 @app.command(epilog="Example: epsilo coordinator invite utah --home hub --out utah.invite")

@@ -1,6 +1,7 @@
 """The commands with which a registry's operator decides on studies."""
 
 import sys
+from textwrap import fill
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,22 +23,12 @@ _ARRIVAL = 60.0  # seconds
 def studies(home: HomePath, json: Json = False) -> None:
     """List the studies that have been proposed here."""
     from ..client.home import RegistryHome
-    from ..client.studies import list_cases
+    from ..client.studies import list_studies
 
-    rows = [
-        {
-            "name": case.proposal.name,
-            "state": case.state,
-            "reason": case.refusal,
-            "digest": case.digest,
-        }
-        for case in list_cases(RegistryHome(home))
-    ]
+    rows = list_studies(RegistryHome(home))
     if json:
         return say_json(rows)
-    say_table(
-        ["Study", "State", "Because"], ([r["name"], r["state"], r["reason"] or ""] for r in rows)
-    )
+    say_table(["Study", "State", "Because"], ([r.name, r.state, r.reason or ""] for r in rows))
 
 
 @app.command(epilog="Example: epsilo registry approve tcga-coding --home utah")
@@ -58,6 +49,8 @@ def approve(
         return say(f"{study} is already approved.")
     review = studies.review(opened, case)
     _say_review(review)
+    say("\nYour records, as the study would read them. These figures stay here.")
+    say_summary(studies.summarise_records(opened, case))
     question = "Approve it, with members that are not pinned?" if review.unpinned else "Approve it?"
     if not (yes or typer.confirm(f"\n{question}")):
         say("Not approved. It stays pending until you approve or reject it.")
@@ -71,26 +64,12 @@ def _say_waiting() -> None:
 
 
 def _say_review(review: "Review") -> None:
-    from ..study.guarantee import WHO_ADDS_NOISE, format_epsilon
+    from ..console.terms import explain_protection, list_terms
+    from ..study.guarantee import format_epsilon
 
-    proposal, study = review.case.proposal, review.case.study
-    plan = proposal.plan
-    asked = {
-        "Purpose": study.purpose,
-        "IRB": study.irb,
-        "Agreement": study.agreement,
-        "Data set": study.data.dataset,
-        "Columns": ", ".join(study.columns),
-        "Filter": str(study.data.filter),
-        "Model": study.model.kind,
-        "Starts from": study.model.start,
-        "Releases": ", ".join(f"{r.statistic} x {r.steps:,}" for r in plan.releases),
-        "Held back": f"{plan.held_back:.0%} of patients",
-        "Noise": f"{plan.noise}. {WHO_ADDS_NOISE[plan.noise]}",
-        "Colluders": plan.colluders if plan.noise == "shared" else None,
-        "Quorum": f"{proposal.quorum} of {len(proposal.roster)}",
-    }
-    say_table(["Study", proposal.name], (row for row in asked.items() if row[1]))
+    proposal = review.case.proposal
+    say_table(["Study", proposal.name], list_terms(proposal).items())
+    say("\n" + "\n\n".join(map(fill, explain_protection(proposal.plan))))
     say()
     say_table(
         ["Member", "Pinned", "Fingerprint"],
@@ -107,8 +86,6 @@ def _say_review(review: "Review") -> None:
             for cohort, spent in review.cohorts.items()
         ),
     )
-    say("\nYour records, as the study would read them. These figures stay here.")
-    say_summary(review.records)
 
 
 @app.command(epilog="Example: epsilo registry reject tcga-coding --home utah")

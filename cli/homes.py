@@ -1,7 +1,5 @@
 """What the coordinator's and the registry's commands share."""
 
-import signal
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,33 +15,21 @@ By = Annotated[str | None, Option(help="Who decides, for the log. By default, yo
 StudyName = Annotated[str, Argument(metavar="STUDY", help="The study's name.")]
 Verify = Annotated[bool, Option("--verify", help="Only say whether the log is intact.")]
 
-_SHOWN = ("study", "registry", "by", "statistic", "round", "number", "reason", "detail")
-
-
-def exit_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-
 
 def say_log(home: "Home", *, verify: bool, json: bool) -> None:
-    entries = home.log.verify()
-    head = home.log.head()[1]
+    intact = home.log.attest() if verify else None
+    entries = [] if intact else home.log.verify()
     if json:
-        return say_json({"verified": True, "head": head, "entries": [] if verify else entries})
-    if not verify:
+        return say_json({"verified": True, "head": home.log.head()[1], "entries": entries})
+    if intact is None:
+        from ..protocol.log import Intact
+
+        intact = Intact(len(entries), home.log.head()[1])
         say_table(
             ["Entry", "Time", "Event", "Details"],
             (
-                [
-                    entry.sequence,
-                    entry.time,
-                    entry.event,
-                    ", ".join(
-                        f"{key}: {value}"
-                        for key in _SHOWN
-                        if (value := entry.details.get(key)) not in (None, "")
-                    ),
-                ]
-                for entry in entries
+                [e.sequence, e.time, e.event, ", ".join(f"{k}: {v}" for k, v in e.gist.items())]
+                for e in entries
             ),
         )
-    say(f"The log is intact: {len(entries):,} signed entries, ending in {head}.")
+    say(str(intact))

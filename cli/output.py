@@ -33,6 +33,10 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """Add the record's `local` text. It may quote a patient's, so JSON logs leave it out."""
+        return f"{super().formatMessage(record)} {getattr(record, 'local', '')}".rstrip()
+
 
 def log_handler() -> logging.Handler:
     handler = logging.StreamHandler()

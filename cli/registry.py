@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from . import decisions
-from .homes import By, HomePath, Verify, exit_on_sigterm, say_log
+from .homes import By, HomePath, Verify, say_log
 from .local import Linkage, MappingPath, Records, open_source, say_unused
 from .output import Device, Json, new_app, say, say_json, say_table
+from .services import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
 
 if TYPE_CHECKING:
     from ..client.home import RegistryHome
@@ -129,15 +130,44 @@ def trust(
 
 @app.command(epilog="Example: epsilo registry run --home utah")
 def run(
-    home: HomePath, address: Address = None, proxy: Proxy = None, device: Device = "auto"
+    home: HomePath,
+    address: Address = None,
+    proxy: Proxy = None,
+    device: Device = "auto",
+    invitation: Annotated[
+        Path | None,
+        Option(envvar="EPSILO_INVITATION", help="Join with this first, unless already joined."),
+    ] = None,
+    max_epsilon: Annotated[
+        float | None,
+        Option(envvar="EPSILO_MAX_EPSILON", help="The limit to join with. Ignored once joined."),
+    ] = None,
+    delta: Annotated[
+        float | None,
+        Option(envvar="EPSILO_DELTA", help="Its delta, by default 1e-7. Ignored once joined."),
+    ] = None,
+    console: Console = None,
+    console_url: ConsoleUrl = None,
+    log_format: LogFormat = "text",
 ) -> None:
-    """Connect to the coordinator and take part in approved studies, until stopped."""
-    exit_on_sigterm()
-    opened = _open(home)
-    from ..client import service
-    from ..client.enrolment import Route
+    """Take part in approved studies, until stopped. The console is at 127.0.0.1:8481."""
+    with running(log_format):
+        from ..client import service
+        from ..client.enrolment import Route
+        from ..console.registry import RegistryConsole
+        from ..console.serving import serving
 
-    service.run(opened, route=Route(address, proxy), device=device)
+        limits = _given(max_epsilon=max_epsilon, delta=delta)
+        opened = service.prepare(home, invitation, **limits) if invitation else _open(home)
+        route, link = Route(address, proxy), service.Link()
+        with serving(RegistryConsole(home, link), console, url=console_url):
+            service.run(opened, invitation=invitation, route=route, device=device, link=link)
+
+
+@app.command(epilog="Example: epsilo registry password ana --home utah")
+def password(account: Account, home: HomePath, remove: Remove = False, by: By = None) -> None:
+    """Make an account for the console, or reset its password. A pipe may give the password."""
+    change_account(_open(home), account, remove=remove, by=by)
 
 
 @app.command(epilog="Example: epsilo registry renew --home utah")

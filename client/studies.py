@@ -52,7 +52,16 @@ class Review:
     cohorts: dict[str, tuple[float, float]]
     """Each cohort's epsilon now, and after this study."""
     unpinned: list[str]
-    records: Summary
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A study's line in a list, for which its proposal need not be read."""
+
+    name: str
+    state: str
+    reason: Refusal | None
+    digest: str
 
 
 def find(home: RegistryHome, digest: str) -> Case | None:
@@ -76,6 +85,15 @@ def _load_proposal(home: RegistryHome, digest: str) -> Proposal:
 def list_cases(home: RegistryHome) -> list[Case]:
     digests = [row[0] for row in home.database.run("SELECT digest FROM studies ORDER BY rowid")]
     return [case for digest in digests if (case := find(home, digest))]
+
+
+def list_studies(home: RegistryHome) -> list[Listing]:
+    """Return every study, oldest first."""
+    rows = home.database.run("SELECT name, state, refusal, digest FROM studies ORDER BY rowid")
+    return [
+        Listing(name, state, Refusal[refusal] if refusal else None, digest)
+        for name, state, refusal, digest in rows
+    ]
 
 
 def find_named(
@@ -143,8 +161,12 @@ def review(home: RegistryHome, case: Case) -> Review:
             for cohort, spent in accounts.items()
         },
         find_unpinned(home, case),
-        summarise(case.study, read_snapshot(home, case.study, case.snapshot)),
     )
+
+
+def summarise_records(home: RegistryHome, case: Case) -> Summary:
+    """Read the records as the study would. The figures are exact, so they stay at the registry."""
+    return summarise(case.study, read_snapshot(home, case.study, case.snapshot))
 
 
 def approve(

@@ -3,21 +3,37 @@
 Nothing in it is computed from records, other than the digests of shares that were released.
 """
 
+import heapq
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from pydantic import JsonValue
+from pydantic import JsonValue, ValidationError
 
 from ..privacy.database import Database
 from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
 from .identity import Identity, digest
 
+# SQLite uses an index on an expression only where a query spells it the same.
+_EVENT, _PROPOSAL, _STATISTIC = (
+    f"iif(json_valid(entry), json_extract(entry, '$.{path}'), NULL)"
+    for path in ("event", "details.proposal", "details.statistic")
+)
+_INDEXES = (
+    f"CREATE INDEX IF NOT EXISTS log_by_event ON log ({_EVENT});",
+    f"CREATE INDEX IF NOT EXISTS log_by_study ON log ({_EVENT}, {_PROPOSAL});",
+    f"CREATE INDEX IF NOT EXISTS log_by_statistic ON log ({_EVENT}, {_PROPOSAL}, {_STATISTIC});",
+)
+
 SCHEMA = """
 CREATE TABLE log (sequence INTEGER PRIMARY KEY, entry TEXT NOT NULL, signature TEXT NOT NULL);
-"""
+""" + "".join(_INDEXES)
 
 _BEFORE_THE_FIRST = "0" * 64
+_BATCH = 1000  # entries
+_GIST = ("study", "registry", "account", "by", "statistic", "round", "number", "reason", "detail")
 
 
 class Entry(Frozen):
@@ -26,6 +42,24 @@ class Entry(Frozen):
     event: str
     details: dict[str, JsonValue]
     previous: str
+
+    @property
+    def timestamp(self) -> float:
+        return datetime.fromisoformat(self.time).timestamp()
+
+    @property
+    def gist(self) -> dict[str, JsonValue]:
+        """The details that a listing shows."""
+        return {key: self.details[key] for key in _GIST if self.details.get(key) not in (None, "")}
+
+
+@dataclass(frozen=True)
+class Intact:
+    entries: int
+    head: str
+
+    def __str__(self) -> str:
+        return f"The log is intact: {self.entries:,} signed entries, ending in {self.head}."
 
 
 @dataclass(frozen=True)
@@ -61,15 +95,80 @@ class Log:
 
     def verify(self) -> list[Entry]:
         """Return every entry, having checked each signature and link."""
-        entries, previous = [], _BEFORE_THE_FIRST
-        for sequence, text, signature in self.database.run("SELECT * FROM log ORDER BY sequence"):
+        return [entry for entry, _ in self._check()]
+
+    def attest(self) -> Intact:
+        """Check as `verify` does, but keep no entry in memory."""
+        count, head = 0, _BEFORE_THE_FIRST
+        for _, hash in self._check():
+            count, head = count + 1, hash
+        return Intact(count, head)
+
+    def _check(self) -> Iterator[tuple[Entry, str]]:
+        previous = _BEFORE_THE_FIRST
+        for sequence, text, signature in self.stored():
             signed = self.identity.member.signed("log", text, signature)
             entry = Entry.model_validate_json(text) if signed else None
             if entry is None or (entry.sequence, entry.previous) != (sequence, previous):
-                raise EpsiloError(
-                    f"{self.database.path}: The log was altered at or just before entry "
-                    f"{sequence}. Keep the file as evidence, and compare it with a backup."
-                )
-            entries.append(entry)
-            previous = digest(text.encode())
-        return entries
+                raise self._altered(sequence)
+            yield entry, (previous := digest(text.encode()))
+
+    def stored(self) -> Iterator[tuple[int, str, str]]:
+        """Yield each entry's number, signed text and signature, oldest first."""
+        query, last = "SELECT * FROM log WHERE sequence > ? ORDER BY sequence LIMIT ?", -math.inf
+        while rows := self.database.run(query, last, _BATCH):
+            yield from ((sequence, text, signature) for sequence, text, signature in rows)
+            last = rows[-1]["sequence"]
+
+    def index(self) -> None:
+        """Add the indexes, if the log was begun without them. They change only its speed."""
+        for statement in _INDEXES:
+            self.database.run(statement)
+
+    def events(self) -> list[str]:
+        """Return the kinds of event that have been logged."""
+        query, events = f"SELECT {_EVENT} FROM log WHERE {_EVENT} > ? ORDER BY 1 LIMIT 1", [""]
+        while row := self.database.first(query, events[-1]):
+            events.append(row[0])
+        return events[1:]
+
+    def latest(
+        self,
+        events: Iterable[str],
+        *,
+        proposal: str | None = None,
+        statistic: str | None = None,
+        before: float = math.inf,
+        limit: int = 1,
+    ) -> list[Entry]:
+        """Return entries of these kinds, newest first, without checking their signatures."""
+        rows = []
+        for event in events:
+            where, values = _match(event, proposal, statistic)
+            query = f"SELECT sequence, entry FROM log WHERE {where} AND sequence < ?"
+            rows += self.database.run(f"{query} ORDER BY 1 DESC LIMIT ?", *values, before, limit)
+        return [self._read(*row) for row in heapq.nlargest(limit, rows, key=lambda row: row[0])]
+
+    def count(
+        self, event: str, *, proposal: str | None = None, statistic: str | None = None
+    ) -> int:
+        where, values = _match(event, proposal, statistic)
+        return self.database.run(f"SELECT count(*) FROM log WHERE {where}", *values)[0][0]
+
+    def _read(self, sequence: int, text: str) -> Entry:
+        try:
+            return Entry.model_validate_json(text)
+        except ValidationError:
+            raise self._altered(sequence) from None
+
+    def _altered(self, sequence: int) -> EpsiloError:
+        return EpsiloError(
+            f"{self.database.path}: The log was altered at or just before entry {sequence}. Keep "
+            "the file as evidence, and compare it with a backup."
+        )
+
+
+def _match(event: str, proposal: str | None, statistic: str | None) -> tuple[str, list[str]]:
+    asked = {_EVENT: event, _PROPOSAL: proposal, _STATISTIC: statistic}
+    given = {column: value for column, value in asked.items() if value is not None}
+    return " AND ".join(f"{column} = ?" for column in given), list(given.values())

@@ -1,7 +1,9 @@
 """Who belongs to the federation: invitations, certificates and revocation."""
 
+import json
 import sqlite3
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -40,18 +42,29 @@ class _Invitation(Frozen):
 @dataclass(frozen=True)
 class Standing:
     name: str
-    fingerprint: str
+    fingerprint: str | None
+    """None until it has joined."""
     state: str
-    """connected, away or revoked."""
+    """invited, connected, away or revoked."""
+    seen: float | None
+    """When it was last connected, in seconds since 1970."""
+    expires: float | None
+    """When its newest certificate ends, or else its invitation."""
 
 
 def invite(
     home: CoordinatorHome, name: str, out: str | Path, *, days: float = 7, by: str | None = None
 ) -> None:
     """Write an invitation that one registry can use, once, within `days`."""
-    validate(_Invitation, {"name": name, "days": days})
     require_unused(out := Path(out))
-    key = new_key()
+    write_private(out, issue_invitation(home, name, days=days, by=by))
+
+
+def issue_invitation(
+    home: CoordinatorHome, name: str, *, days: float | str = 7, by: str | None = None
+) -> bytes:
+    """Return the content of an invitation's file. No copy is kept."""
+    days, key = validate(_Invitation, {"name": name, "days": days}).days, new_key()
     with home.database.transaction():
         certificate = _issue(home, name, request_certificate(key), timedelta(days), node=None)
         home.log.append("invited", registry=name, days=days, by=operator(by))
@@ -62,7 +75,7 @@ def invite(
         certificate=certificate,
         key=key,
     )
-    write_private(out, invitation.model_dump_json(indent=2).encode())
+    return invitation.model_dump_json(indent=2).encode()
 
 
 def revoke(home: CoordinatorHome, name: str, *, by: str | None = None) -> None:
@@ -90,13 +103,46 @@ def enrolled(home: CoordinatorHome) -> dict[int, Member]:
 
 
 def list_standings(home: CoordinatorHome) -> list[Standing]:
-    standings = {}
-    for row in home.database.run("SELECT * FROM members ORDER BY name, node"):
-        here = time.time() - (row["seen"] or 0) < 3 * HEARTBEAT
+    """Return the members, and those whose invitations are still good, by name."""
+    now, standings, ends = time.time(), {}, _list_ends(home)
+    noted = home.database.first("SELECT value FROM settings WHERE key = 'connected'")
+    connected = json.loads(noted[0]) if noted else []
+    for row in home.database.run("SELECT * FROM members ORDER BY node"):
+        name, seen = row["name"], row["seen"]
+        here = row["node"] in connected and now - (seen or 0) < 3 * HEARTBEAT
         state = "revoked" if row["revoked"] else "connected" if here else "away"
         fingerprint = Member.model_validate_json(row["card"]).fingerprint
-        standings[row["name"]] = Standing(row["name"], fingerprint, state)
-    return list(standings.values())
+        end = None if row["revoked"] else ends.get(("certified", name))
+        standings[name] = Standing(name, fingerprint, state, seen, end)
+    unused = """SELECT name FROM certificates WHERE node ISNULL AND NOT revoked
+        EXCEPT SELECT name FROM members WHERE NOT revoked"""
+    for (name,) in home.database.run(unused):
+        if (end := ends.get(("invited", name), 0)) > now:
+            standings[name] = Standing(name, None, "invited", None, end)
+    return [standings[name] for name in sorted(standings)]
+
+
+def _list_ends(home: CoordinatorHome) -> dict[tuple[str, object], float]:
+    """Return when each registry's last invitation and last certificate end, from the log."""
+    ends: dict[tuple[str, object], float] = {}
+    events = "invited", "certified", "revoked"
+    for entry in reversed(home.log.latest(events, limit=25 * MAX_REGISTRIES)):
+        name, days = entry.details["registry"], entry.details.get("days")
+        if entry.event == "revoked":
+            ends = {key: end for key, end in ends.items() if key[1] != name}
+        else:
+            life = timedelta(days) if isinstance(days, int | float) else CERTIFICATE_LIFE
+            end = entry.timestamp + life.total_seconds()
+            ends[entry.event, name] = max(end, ends.get((entry.event, name), 0))
+    return ends
+
+
+def note_connected(home: CoordinatorHome, nodes: Collection[int]) -> None:
+    """Say who is connected now, for `list_standings` to read in any process."""
+    with home.database.transaction():
+        home["connected"] = listed = json.dumps(list(nodes))
+        update = "UPDATE members SET seen = ? WHERE node IN (SELECT value FROM json_each(?))"
+        home.database.run(update, time.time(), listed)
 
 
 def admit(home: CoordinatorHome, member: Member) -> int:

@@ -1,12 +1,12 @@
 """The coordinator's service: it listens for registries, and conducts every open study."""
 
 import ipaddress
-import json
 import logging
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 
 from ..protocol.certificates import host_of
 from ..protocol.flower import new_context
@@ -17,13 +17,25 @@ from ..study.validation import validate
 from .app import build_app
 from .home import CoordinatorHome, Endpoint
 from .journal import DurableJournal, Interrupted
-from .members import HEARTBEAT, Doorkeeper, enrolled
+from .members import HEARTBEAT, Doorkeeper, enrolled, note_connected
 from .studies import OPEN, remark
 
 _logger = logging.getLogger(__name__)
 
 _TICK = 0.2  # seconds
 _AFTER_A_FAULT = 5.0
+_STUCK = 60.0
+
+
+@dataclass
+class Pulse:
+    """Lets another thread see that the service is listening, and tending its queue."""
+
+    beat: float | None = None
+
+    @property
+    def is_working(self) -> bool:
+        return self.beat is not None and time.monotonic() - self.beat < _STUCK
 
 
 def serve(
@@ -32,9 +44,10 @@ def serve(
     listen_on: str | None = None,
     also: Sequence[str] = (),
     stopping: threading.Event | None = None,
+    pulse: Pulse | None = None,
 ) -> None:
     """Run until `stopping` is set. `also` lists other names and addresses of this host."""
-    stopping, board = stopping or threading.Event(), Switchboard()
+    stopping, pulse, board = stopping or threading.Event(), pulse or Pulse(), Switchboard()
     address = validate(
         Endpoint, {"address": listen_on or _default_listener(home["address"])}
     ).address
@@ -53,9 +66,10 @@ def serve(
             switchboard=board,
         ),
     ):
-        _logger.info(f"Listening on {address}.")
+        _logger.info(f"Listening on {address}.", extra={"event": "listening"})
         try:
             while not stopping.wait(_TICK):
+                pulse.beat = time.monotonic()
                 with suppress(EpsiloError):  # the disk is full, as the studies will say
                     presence.update(board)
                 query = "SELECT digest, state FROM studies WHERE NOT announced ORDER BY number"
@@ -69,6 +83,7 @@ def serve(
                         conductors[digest].start()
         finally:
             stopping.set()
+            pulse.beat = None
             for conductor in conductors.values():
                 conductor.join()
 
@@ -113,12 +128,10 @@ class _Presence:
             board.cut(node)
         names = {members[node].name for node in nodes if node in members}
         for name in sorted(names ^ self._names):
-            _logger.info(f"{name} is {'connected' if name in names else 'away'}.")
+            state = "connected" if name in names else "away"
+            _logger.info(f"{name} is {state}.", extra={"event": state, "registry": name})
         self.arrivals += len(names - self._names)
         changed, self._names = names != self._names, names
         if changed or time.time() - self._noted > HEARTBEAT:
             self._noted = time.time()
-            self._home.database.run(
-                "UPDATE members SET seen = iif(node IN (SELECT value FROM json_each(?)), ?, NULL)",
-                *(json.dumps(nodes), self._noted),
-            )
+            note_connected(self._home, nodes)

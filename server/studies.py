@@ -58,6 +58,12 @@ def study_folder(home: CoordinatorHome, digest: str) -> Path:
     return home.subfolder("studies") / digest
 
 
+def model_folder(home: CoordinatorHome, status: Status) -> Path:
+    if status.state != "finished":
+        raise EpsiloError(f"{status.name}: {status}")
+    return study_folder(home, status.digest) / "model"
+
+
 def remark(home: CoordinatorHome, digest: str, detail: str) -> None:
     """Give a study's status its latest mishap."""
     home.database.run("UPDATE studies SET detail = ? WHERE digest = ?", detail, digest)
@@ -78,11 +84,11 @@ def close(
     return bool(changed)
 
 
-def cancel(home: CoordinatorHome, name: str, *, by: str | None = None) -> None:
-    """Stop a study. What registries have been charged for it stays charged."""
-    status = find_named(home, name)
+def cancel(home: CoordinatorHome, study: Status | str, *, by: str | None = None) -> None:
+    """Stop a study, or the latest of this name. What registries have been charged stays charged."""
+    status = find_named(home, study) if isinstance(study, str) else study
     if not close(home, status.digest, "cancelled", by=operator(by)):
-        raise EpsiloError(f"{name} is already over: it is {status.state}.")
+        raise EpsiloError(f"{status.name} is already over: it is {status.state}.")
 
 
 def wait(
@@ -102,9 +108,7 @@ def wait(
         if timeout is not None and time.monotonic() - start > timeout:
             raise EpsiloError(f"{name} is not finished after {timeout:g} seconds: {status}")
         time.sleep(0.1)
-    if status.state != "finished":
-        raise EpsiloError(f"{name}: {status}")
-    model = study_folder(home, status.digest) / "model"
+    model = model_folder(home, status)
     if out is None:
         return model
     with replacing(out) as draft:

@@ -1,0 +1,1 @@
+"""The operators' web pages. They call the same functions as the commands."""
