@@ -1,6 +1,7 @@
-"""A service's output as JSON lines. They are made to be shipped, so no exception's text is in them.
+"""A service's output as JSON lines. They are made to be shipped, so none may quote a record.
 
-Such a text may quote a record. Its type and the places in the code cannot.
+An exception's text could, as could a message from code that handles records. Of those, only the
+type and the place in the code are given.
 """
 
 import json
@@ -19,6 +20,8 @@ from ..study.errors import EpsiloError
 _logger = logging.getLogger(__name__)
 
 _FIELDS = ("event", "registry", "account")
+_QUOTED = tuple(f"epsilo.{own}." for own in ("cli", "client", "console", "protocol", "server"))
+_WITHHELD = "This message is withheld, since it could quote a record. The text format shows it."
 
 
 class JsonFormatter(logging.Formatter):
@@ -27,7 +30,8 @@ class JsonFormatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": record.getMessage(),
+            "place": f"{record.filename}:{record.lineno}",
+            "message": record.getMessage() if record.name.startswith(_QUOTED) else _WITHHELD,
         }
         line |= {key: getattr(record, key) for key in _FIELDS if hasattr(record, key)}
         if error := getattr(record, "error", record.exc_info and record.exc_info[1]):

@@ -12,7 +12,7 @@ from ..protocol import dialler
 from ..protocol.certificates import Credentials
 from ..study.errors import EpsiloError
 from .app import build_app
-from .enrolment import DIRECT, Route, establish, join, read_credentials, renew
+from .enrolment import CREDENTIALS, DIRECT, Route, establish, join, read_credentials, renew
 from .home import RegistryHome
 from .registry import DurableRegistry
 
@@ -36,7 +36,7 @@ class Link:
 
 
 def has_joined(home: RegistryHome) -> bool:
-    return bool(home.log.latest(["certified"]))
+    return (home.folder / CREDENTIALS).exists()
 
 
 def prepare(folder: Path, invitation: Path, **policy: object) -> RegistryHome:

@@ -25,9 +25,8 @@ class _Accounts(Frozen):
 
 def list_accounts(home: Home) -> dict[str, str]:
     """Return each account's name, with the hash of its password."""
-    row = home.database.first("SELECT value FROM settings WHERE key = ?", _SETTING)
     try:
-        return _Accounts.model_validate_json(row[0] if row else "{}").hashes
+        return _Accounts.model_validate_json(home.get(_SETTING) or "{}").hashes
     except ValidationError:
         raise EpsiloError(
             f"{home.database.path}: The console's accounts are in another format. Upgrade Epsilo."

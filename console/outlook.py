@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ..protocol.log import Log
@@ -21,7 +21,7 @@ class Part:
 
     name: str
     doing: str
-    """approved, deciding, answered, working, away, fault, refused, or nothing."""
+    """approved, deciding, answered, working, away, fault, left out, refused, or nothing."""
     seen: float | None
 
     @property
@@ -71,6 +71,15 @@ def look_out(log: Log, status: Status, standings: Mapping[str, Standing]) -> Out
         return Outlook(status, submission.timestamp, parts)
     replies = log.latest(["reply"], proposal=status.digest, statistic="gradients", limit=_RECENT)
     ends = {reply.details["number"]: reply.timestamp for reply in reversed(replies)}
+    last = {reply.details["registry"]: reply.sequence for reply in reversed(replies)}
+    out = {
+        entry.details["registry"]
+        for entry in log.latest(["left out"], proposal=status.digest, limit=_RECENT)
+        if entry.sequence > last.get(entry.details["registry"], 0)
+    }
+    parts = [
+        replace(p, doing="left out") if p.name in out and not p.is_awaited else p for p in parts
+    ]
     pace = estimate_pace(list(ends.values()))
     silent = time.time() - replies[0].timestamp if replies else 0
     late = pace is not None and silent > max(_PATIENCE, _LATE * pace)

@@ -14,7 +14,10 @@ from ..client import studies
 from ..client.enrolment import read_credentials
 from ..client.home import RegistryHome
 from ..client.service import Link
+from ..client.store import missing_columns
 from ..client.studies import Case, Listing
+from ..privacy.charges import state_cost
+from ..privacy.policy import Refusal
 from ..protocol.certificates import load_certificate
 from ..protocol.log import Entry
 from ..records.summary import Summary
@@ -79,6 +82,7 @@ class RegistryConsole:
                 review = studies.review(home, case)
             except EpsiloError as error:
                 obstacle = str(error)
+        lacking = case.refusal == Refusal.COLUMNS
         sent = {
             own.statistic: home.log.count("released", proposal=case.digest, statistic=own.statistic)
             for own in plan.releases
@@ -88,6 +92,8 @@ class RegistryConsole:
             case=case,
             review=review,
             obstacle=obstacle,
+            cost=state_cost(plan, delta=home.policy.delta),
+            missing=missing_columns(home, case.study, case.snapshot) if lacking else [],
             has_begun=home.ledger.has_begun(case.digest),
             unpinned=studies.find_unpinned(home, case),
             terms=list_terms(case.proposal),
@@ -109,6 +115,7 @@ class RegistryConsole:
             leaf=turn_to(self.home.log, visit, ["released"], digest),
             total=self.home.log.count("released", proposal=digest),
             chosen=digest,
+            restored=self.home.log.latest(["restored"]),
             studies=self._name_studies(),
         )
 

@@ -1,9 +1,11 @@
 """What a study asks, in words. The console and `epsilo registry approve` show the same ones."""
 
+import math
+
 from ..privacy.accounting import plan_epsilon
 from ..privacy.plan import Plan
 from ..protocol.messages import Proposal
-from ..study.guarantee import WHO_ADDS_NOISE, Guarantee
+from ..study.guarantee import WHO_ADDS_NOISE, Guarantee, format_epsilon
 
 _STATISTICS = {
     "patients": "the number of patients",
@@ -36,7 +38,7 @@ def list_terms(proposal: Proposal) -> dict[str, str]:
         "Filter": str(study.data.filter),
         "Model": f"A {study.model.kind} coder of {', '.join(study.tasks)}",
         "Starts from": study.model.start,
-        "Releases": f"Noised sums: {'; '.join(releases)}",
+        "Releases": ";\n".join(releases).capitalize(),
         "Held back": f"{plan.held_back:.0%} of patients are not trained on",
         "Noise": plan.noise.capitalize(),
         "Quorum": f"{proposal.quorum} of {everyone} must answer in each round",
@@ -46,20 +48,21 @@ def list_terms(proposal: Proposal) -> dict[str, str]:
 
 def explain_protection(plan: Plan) -> list[str]:
     """Return paragraphs for a reader who has never met differential privacy."""
+    if math.isinf(epsilon := plan_epsilon(plan)):
+        return ["This study adds too little noise, or none, so no patient would be protected."]
     # Only the public's epsilon is put into words, and the others are slow to work out.
-    guarantee = Guarantee.model_construct(public=plan_epsilon(plan), delta=plan.delta)
+    guarantee = Guarantee.model_construct(public=epsilon, delta=plan.delta)
     trust = WHO_ADDS_NOISE[plan.noise]
     if plan.noise == "shared":
-        trust += (
-            f" The protection holds even if the coordinator colludes with up to {plan.colluders} "
-            "of the registries."
-        )
+        trust += f" That holds even if it colludes with up to {plan.colluders} of the registries."
+    elif plan.noise == "central":
+        trust += " Against the coordinator, no patient is protected."
     return [
-        "No report, identifier or exact count leaves a registry. What leaves are sums over its "
-        "patients, in which each patient's part is capped and then hidden by random noise.",
-        "Whatever anyone could conclude from the study, they could have concluded almost as easily "
-        "had any one patient been left out. Epsilon (ε) measures the “almost”, and smaller is more "
-        "private. Here, leaving out a patient with all of their records at one registry changes "
-        f"the chance of any outcome by at most {guarantee.bound()}.",
+        "No report or identifier leaves a registry. What leaves are sums over its patients. Each "
+        "patient's part in a sum is capped, and random noise is added to hide it.",
+        "Epsilon (ε) limits what the results can reveal about any one patient, and smaller is more "
+        f"private. Here it is {format_epsilon(epsilon)}: leaving a patient out, with all of their "
+        "records at one registry, changes the chance of any result by at most "
+        f"{guarantee.bound()}.",
         trust,
     ]

@@ -105,14 +105,15 @@ def enrolled(home: CoordinatorHome) -> dict[int, Member]:
 def list_standings(home: CoordinatorHome) -> list[Standing]:
     """Return the members, and those whose invitations are still good, by name."""
     now, standings, ends = time.time(), {}, _list_ends(home)
-    noted = home.database.first("SELECT value FROM settings WHERE key = 'connected'")
-    connected = json.loads(noted[0]) if noted else []
+    connected = json.loads(home.get("connected") or "[]")
+    good = "SELECT DISTINCT node FROM certificates WHERE NOT (invitation OR revoked)"
+    certified = {node for (node,) in home.database.run(good)}
     for row in home.database.run("SELECT * FROM members ORDER BY node"):
         name, seen = row["name"], row["seen"]
         here = row["node"] in connected and now - (seen or 0) < 3 * HEARTBEAT
         state = "revoked" if row["revoked"] else "connected" if here else "away"
         fingerprint = Member.model_validate_json(row["card"]).fingerprint
-        end = None if row["revoked"] else ends.get(("certified", name))
+        end = ends.get(("certified", name)) if row["node"] in certified else None
         standings[name] = Standing(name, fingerprint, state, seen, end)
     unused = """SELECT name FROM certificates WHERE node ISNULL AND NOT revoked
         EXCEPT SELECT name FROM members WHERE NOT revoked"""
