@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from python_multipart.exceptions import FormParserError
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData
@@ -97,8 +98,8 @@ class _Door:
             response = await endpoint(request)
         except HTTPException as error:
             response = self._explain(request, error.status_code, error.detail)
-        except ClientDisconnect:
-            response = Response(status_code=400)
+        except (ClientDisconnect, FormParserError):
+            response = self._explain(request, 400, "Nothing was changed: the form is not whole.")
         except Exception as error:
             expected = isinstance(error, EpsiloError)
             _logger.error(

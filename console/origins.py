@@ -31,7 +31,7 @@ class Origins:
         return cls(f"https://{host.removesuffix(':443')}")
 
     def serves_pages(self, host: str) -> bool:
-        return is_loopback(_name(host)) or f"https://{host.lower()}" == self.proxy
+        return _is_loopback(_name(host)) or f"https://{host.lower()}" == self.proxy
 
     def serves_metrics(self, host: str) -> bool:
         """A scraper may also use an address or a one-word name. No stranger can rebind those."""
@@ -39,11 +39,11 @@ class Origins:
         return self.serves_pages(host) or bool(_address(name) or (name and "." not in name))
 
     def takes_form(self, host: str, origin: str | None) -> bool:
-        own = f"http://{host.lower()}" if is_loopback(_name(host)) else None
+        own = f"http://{host.lower()}" if _is_loopback(_name(host)) else None
         return origin is not None and origin in (own, self.proxy)
 
 
-def is_loopback(name: str) -> bool:
+def _is_loopback(name: str) -> bool:
     return name == "localhost" or bool((address := _address(name)) and address.is_loopback)
 
 

@@ -13,7 +13,7 @@ from ..server.home import Endpoint
 from ..study.errors import EpsiloError
 from .accounts import list_accounts
 from .app import build_app
-from .origins import Origins, is_loopback
+from .origins import Origins
 from .pages import Side
 
 _logger = logging.getLogger(__name__)
@@ -48,9 +48,10 @@ def serving(side: Side, address: str | None = None, *, url: str | None = None) -
     )
     server = uvicorn.Server(config)
     with _bind_default(side.PORT) if address is None else _bind(address) as bound:
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms
         host, port = bound.getsockname()[:2]
         where = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        _announce(side, where, origins, beyond_loopback=not is_loopback(host), port=port)
+        _announce(side, where, origins)
         (thread := threading.Thread(target=server.run, args=([bound],), daemon=True)).start()
         try:
             yield where
@@ -83,16 +84,14 @@ def _bind(address: str) -> socket.socket:
         ) from None
 
 
-def _announce(
-    side: Side, where: str, origins: Origins, *, beyond_loopback: bool, port: int
-) -> None:
+def _announce(side: Side, where: str, origins: Origins) -> None:
     text = f"The console is at {where}"
     if origins.proxy:
         text += f", behind {origins.proxy}"
-    elif beyond_loopback:
+    elif not origins.serves_pages(where.removeprefix("http://")):
         text += (
-            f". Without --console-url its pages answer only as localhost, such as through a "
-            f"tunnel to port {port}; /health and /metrics answer to the network"
+            ". Without --console-url its pages open only as localhost, through a tunnel or a "
+            "published port; /health and /metrics answer to the network"
         )
     if not list_accounts(side.home):
         text += f". To sign in, first run `epsilo {side.ROLE} password NAME`"

@@ -25,7 +25,6 @@ from ..study.validation import validate
 MOST_BYTES = 32 * 2**20
 
 _FETCHED = ("tokenizer", "embeddings", "encoder")
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def read_upload(home: CoordinatorHome, study: BinaryIO, files: Mapping[str, BinaryIO]) -> Study:
@@ -58,11 +57,10 @@ def _place(task: str, named: str, files: Mapping[str, BinaryIO], folder: Path) -
 
 def _confine_model(home: CoordinatorHome, model: dict[str, Any]) -> None:
     for key in _FETCHED:
-        # The hub's client would prefer a folder of that name.
-        if key in model and (not _HUB_NAME.fullmatch(model[key]) or os.path.lexists(model[key])):
+        if key in model:  # even a name on the hub may lead its client to a folder here
             raise EpsiloError(
-                f"model.{key}: In the console, give a model's name on the Hugging Face hub. For a "
-                "folder, use `epsilo coordinator submit`."
+                f"model.{key}: The console reads no folder and calls no hub. Submit this study "
+                "with `epsilo coordinator submit`."
             )
     if "start" in model:
         finished = {s.name: s for s in list_studies(home) if s.state == "finished"}

@@ -2,11 +2,17 @@
 "use strict";
 
 const PAUSE = 2000; // milliseconds
+const PATIENCE = 15000;
 
-async function load(url) {
-  const response = await fetch(url, { headers: { "X-Refresh": "1" } });
-  if (response.redirected) location.reload(); // the session has ended
-  return new DOMParser().parseFromString(await response.text(), "text/html");
+// Returns the page, or nothing if the service does not answer.
+async function load(url, signal) {
+  try {
+    const response = await fetch(url, { headers: { "X-Refresh": "1" }, signal });
+    if (response.redirected) location.reload(); // the session has ended
+    return new DOMParser().parseFromString(await response.text(), "text/html");
+  } catch {
+    return null;
+  }
 }
 
 function isInUse(region) {
@@ -30,7 +36,7 @@ async function refresh() {
   const region = document.querySelector("[data-live]");
   if (!region) return;
   if (!document.hidden) {
-    const fresh = await load(location.href).then((page) => page.getElementById(region.id), () => null);
+    const fresh = (await load(location.href, AbortSignal.timeout(PATIENCE)))?.getElementById(region.id);
     document.getElementById("stale").hidden = Boolean(fresh);
     if (fresh && !isInUse(region)) morph(region, fresh);
   }
@@ -40,9 +46,10 @@ async function refresh() {
 // A slow part of a page comes after the rest.
 async function fill(region) {
   const page = await load(region.dataset.from);
-  const fresh = page.getElementById(region.id);
+  const fresh = page?.getElementById(region.id);
+  const problem = page?.getElementById("problem")?.textContent ?? "The service is not answering.";
   if (fresh) region.replaceWith(fresh);
-  else region.lastElementChild.textContent = page.getElementById("problem").textContent;
+  else region.lastElementChild.textContent = problem;
 }
 
 setTimeout(refresh, PAUSE);

@@ -112,12 +112,14 @@ def test_signing_in_leads_back_only_to_a_page_of_its_own(hub):
             assert response.headers["location"] == place
 
 
-def test_large_and_unmeasured_forms_are_refused(hub):
+def test_large_unmeasured_and_garbled_forms_are_refused(hub):
     with signed_in(hub) as user:
         assert user.act("/registries/invite", name="a" * 2**16, days="1").status_code == 413
         assert user.post("/login", data={"password": "a" * 2**14}).status_code == 413
         assert user.post("/studies", content=iter([b"token=a"])).status_code == 411
         many = [("files", (f"{n}.csv", b"")) for n in range(200)]
+        garbled = {"content-type": "multipart/form-data; boundary=a"}
+        assert user.post("/login", content=b"nonsense", headers=garbled).status_code == 400
         assert "Too many files" in user.act("/studies", files=many).words
 
 
@@ -137,6 +139,16 @@ def test_a_session_ends_with_its_password_its_account_or_signing_out(hub):
         assert "Make the first account" in user.read("/")
         assert user.sign_in().status_code == 403
     assert [entry["account"] for entry in events(hub, "account removed")] == ["ana"]
+
+
+def test_a_page_that_updates_itself_keeps_no_session_alive(hub, monkeypatch):
+    used = []
+    with signed_in(hub) as user:
+        monkeypatch.setattr(Sessions, "keep_alive", lambda self, session: used.append(session))
+        assert user.get("/", headers={"x-refresh": "1"}).url.path == "/"
+        assert not used
+        user.get("/")
+        assert used
 
 
 def test_a_session_lapses_when_idle_and_at_last_when_used(hub):

@@ -6,6 +6,8 @@ import json
 import pytest
 
 from epsilo.console.uploads import read_upload
+from epsilo.protocol.identity import Identity
+from epsilo.server.members import admit
 from epsilo.server.studies import close, study_folder
 from epsilo.server.submission import submit
 from epsilo.study.errors import EpsiloError
@@ -22,7 +24,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "private").mkdir()
     (tmp_path / "private" / "sites.csv").write_text("code,label\nC50,a secret\n")
-    return Consortium(tmp_path, "a", patients=1).hub
+    return Consortium(tmp_path, names="").hub
 
 
 def upload(hub, key, value, files=(), study=STUDY):
@@ -50,18 +52,16 @@ def test_a_files_own_name_leads_nowhere(hub, tmp_path):
 
 
 @pytest.mark.parametrize("key", ["tokenizer", "embeddings", "encoder"])
-def test_a_model_is_never_a_folder_of_the_hosts(hub, tmp_path, key, monkeypatch):
-    monkeypatch.setattr("epsilo.console.uploads.load_study", lambda path: "loaded")
+def test_no_public_model_is_fetched(hub, tmp_path, key):
     kind = "transformer" if key == "encoder" else "mtcnn"
     study = STUDY.replace("model.words = 150", f'model.kind = "{kind}"')
-    for place in str(tmp_path / "private"), "private", "hub/studies", "../private", ".", "~/x":
-        with pytest.raises(EpsiloError, match=f"model.{key}: In the console"):
-            upload(hub, f"model.{key}", place, study=study)
-    assert upload(hub, f"model.{key}", "google-bert/bert-base-cased", study=study) == "loaded"
+    with pytest.raises(EpsiloError, match=f"model.{key}: The console reads no folder"):
+        upload(hub, f"model.{key}", str(tmp_path / "private"), study=study)
 
 
 def test_a_study_starts_only_from_one_that_finished_here(hub, tmp_path):
     (model := make_model()).save(tmp_path / "elsewhere")
+    admit(hub, Identity("a").member)
     earlier = submit(hub, make_study(name="earlier"))
     for start in str(tmp_path / "elsewhere"), "elsewhere", "earlier":
         with pytest.raises(EpsiloError, match="give a finished study's name"):
