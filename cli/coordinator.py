@@ -8,7 +8,7 @@ from typer import Argument, Option
 from .homes import By, HomePath, StudyName, Verify, say_log
 from .local import StudyPath
 from .output import Json, new_app, say, say_json, say_table, show_progress
-from .services import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
+from .running import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
 
 if TYPE_CHECKING:
     from ..server.home import CoordinatorHome

@@ -9,7 +9,7 @@ from . import decisions
 from .homes import By, HomePath, Verify, say_log
 from .local import Linkage, MappingPath, Records, open_source, say_unused
 from .output import Device, Json, new_app, say, say_json, say_table
-from .services import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
+from .running import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
 
 if TYPE_CHECKING:
     from ..client.home import RegistryHome

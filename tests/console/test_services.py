@@ -12,7 +12,7 @@ import pytest
 
 from epsilo.cli.json_logs import JsonFormatter
 from epsilo.cli.output import log_handler
-from epsilo.cli.services import change_account
+from epsilo.cli.running import change_account
 from epsilo.client import service
 from epsilo.client.home import RegistryHome
 from epsilo.client.registry import DurableRegistry
