@@ -34,8 +34,6 @@ class Outlook:
     status: Status
     submitted: float
     parts: list[Part]
-    phase: str = ""
-    """What it is doing, if it is running but not training."""
     pace: float | None = None
     """Seconds a round."""
     silent: float | None = None
@@ -80,11 +78,10 @@ def look_out(log: Log, status: Status, standings: Mapping[str, Standing]) -> Out
     parts = [
         replace(p, doing="left out") if p.name in out and not p.is_awaited else p for p in parts
     ]
-    pace = estimate_pace(list(ends.values()))
+    pace = estimate_pace(list(ends.values())) if status.is_training else None
     silent = time.time() - replies[0].timestamp if replies else 0
     late = pace is not None and silent > max(_PATIENCE, _LATE * pace)
-    phase = "Preparing, from noised counts" if not replies and status.round == 0 else ""
-    return Outlook(status, submission.timestamp, parts, phase, pace, silent if late else None)
+    return Outlook(status, submission.timestamp, parts, pace, silent if late else None)
 
 
 def estimate_pace(ends: Sequence[float]) -> float | None:

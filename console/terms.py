@@ -12,6 +12,8 @@ _STATISTICS = {
     "labels": "counts of each code",
     "words": "counts of words",
     "gradients": "updates to the model",
+    "retained": "accuracy during training",
+    "quality": "results on held-back patients",
 }
 
 
@@ -39,7 +41,7 @@ def list_terms(proposal: Proposal) -> dict[str, str]:
         "Model": f"A {study.model.kind} coder of {', '.join(study.tasks)}",
         "Starts from": study.model.start,
         "Releases": ";\n".join(releases).capitalize(),
-        "Held back": f"{plan.held_back:.0%} of patients are not trained on",
+        "Held back": f"{100 * plan.held_back:g}% of patients are not trained on",
         "Noise": plan.noise.capitalize(),
         "Quorum": f"{proposal.quorum} of {everyone} must answer in each round",
     }

@@ -29,8 +29,18 @@ class Status:
     awaited: list[str]
     detail: str
 
+    @property
+    def stage(self) -> str:
+        if self.state != "running":
+            return self.state
+        return f"round {self.round + 1} of {self.rounds}" if self.is_training else "evaluating"
+
+    @property
+    def is_training(self) -> bool:
+        return self.state == "running" and self.round < self.rounds
+
     def __str__(self) -> str:
-        text = f"round {self.round + 1} of {self.rounds}" if self.state == "running" else self.state
+        text = self.stage
         if self.awaited and self.state in OPEN:
             text += f", waiting for {', '.join(self.awaited)}"
         return f"{text}. {self.detail}" if self.detail else text
