@@ -161,7 +161,7 @@ def ideas(data, scratch):
         "Matching descriptions": patch.object(glossary, "_BEST", 0),
         "Rare codes from descriptions": overriding("rare_priors", -1e3),
         "Larger scales for described words": patch.object(linear, "_DESCRIBED_BOOST", 0),
-        "Site guides subsite": patch.object(linear, "_find_parents", lambda study: {}),
+        "Site guides subsite": patch.object(linear, "find_parents", lambda study: {}),
         "The second pass": patch.object(linear, "_CONTEXT_SCALE", 0),
         "Prominence of words": patch.object(linear, "_PROMINENCE", 0),
         "Removing the common direction": overriding("common", 0),

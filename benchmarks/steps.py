@@ -26,6 +26,7 @@ from epsilo.privacy.aggregation import aggregate
 from epsilo.privacy.calibration import plan_study
 from epsilo.privacy.gate import Gate
 from epsilo.privacy.noise import Lattice, add_noise
+from epsilo.privacy.plan import COUNTS
 from epsilo.privacy.randomness import Stream, system_key
 from epsilo.records.reading import read_records
 from epsilo.server.descent import advance, begin
@@ -82,12 +83,12 @@ class Contest:
         counts = {
             name: Noised(self.reports.count(name)(everyone, bound=release.bound), 0.1)
             for name, release in self.plan.by_statistic.items()
-            if name != "gradients"
+            if name in COUNTS
         }
         design = design_coder(study, counts, seed=0)
         self._update = None
         self.source = self.reports.gradients(design.blueprint)
-        self.descent = begin(design, counts["patients"], self.plan, study.training, ("a",))
+        self.descent = begin(design, counts, self.plan, study.training, ("a",))
         self.sample, self.is_linear = rng.permutation(everyone)[:256], length is None
 
     def ours(self, size):

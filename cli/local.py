@@ -1,14 +1,14 @@
 """The commands that work on one machine's own files."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, overload
 
 from typer import Argument, Option
 
-from .output import Device, Json, new_app, say, say_json, say_table, show_progress
+from .output import Json, new_app, say, say_json, say_table, show_progress
 
 if TYPE_CHECKING:
     from ..records.sources import Source
@@ -27,7 +27,6 @@ MappingPath = Annotated[
 Linkage = Annotated[
     Path | None, Option(help="For HL7: a table of each accession's patient_id and labels.")
 ]
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model's folder.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")]
 
 _SHOWN = 20
@@ -40,16 +39,24 @@ _CAUSES = {
 }
 
 
-@contextmanager
+@overload
 def open_source(
     paths: list[Path], mapping: Path | None, linkage: Path | None = None
-) -> "Iterator[Source]":
-    """Yield a source that shows its progress as it is read."""
+) -> "AbstractContextManager[Source]": ...
+@overload
+def open_source(
+    paths: list[Path] | None, mapping: Path | None, linkage: Path | None = None
+) -> "AbstractContextManager[Source | None]": ...
+@contextmanager
+def open_source(
+    paths: list[Path] | None, mapping: Path | None, linkage: Path | None = None
+) -> "Iterator[Source | None]":
+    """Yield a source that shows its progress as it is read, or None if there are no paths."""
     from ..records.sources import Source
 
-    source = Source.of(*paths, mapping=mapping, linkage=linkage)
+    source = Source.of(*paths, mapping=mapping, linkage=linkage) if paths else None
     with show_progress() as progress:
-        yield replace(source, progress=progress)
+        yield source and replace(source, progress=progress)
 
 
 @app.command(epilog="Example: epsilo check study.toml reports.csv")
@@ -137,49 +144,3 @@ def account(
     if json:
         return say_json({"epsilon": epsilon, "delta": delta})
     say(f"epsilon = {format_epsilon(epsilon)} at delta = {delta:g}")
-
-
-@app.command(epilog="Example: epsilo predict model/ new-reports.csv --out coded.csv")
-def predict(
-    model_path: ModelPath,
-    records: Records,
-    out: Annotated[Path, Option(help="The .csv, .parquet, .xlsx or NAACCR .xml file to write.")],
-    mapping: MappingPath = None,
-    replace_codes: Annotated[
-        bool, Option("--replace-codes", help="In XML, also change items that have a value.")
-    ] = False,
-    overwrite: Overwrite = False,
-    device: Device = "auto",
-) -> None:
-    """Code each report with a trained model."""
-    from ..records.writing import require_unused
-
-    if not overwrite:
-        require_unused(out)
-    from ..evaluation.prediction import predict_file
-    from ..models.saved import load_model
-
-    model = load_model(model_path, device=device)
-    with open_source(records, mapping) as source:
-        count = predict_file(model, source, out, replace=replace_codes)
-    say(f"Wrote the codes of {count:,} records to {out}")
-
-
-@app.command(epilog="Example: epsilo adapt model/ our-reports.csv --out our-model/")
-def adapt(
-    model_path: ModelPath,
-    records: Records,
-    out: Annotated[Path, Option(help="A new folder for the adapted model.")],
-    mapping: MappingPath = None,
-    linkage: Linkage = None,
-    device: Device = "auto",
-) -> None:
-    """Fit a shared model to your own labelled records. It costs no budget, and must stay here."""
-    from ..client import adaptation
-    from ..models.saved import load_model
-    from ..records.writing import require_unused
-
-    require_unused(out)
-    with open_source(records, mapping, linkage) as source:
-        adaptation.adapt(load_model(model_path, device=device), source, device=device).save(out)
-    say(f"Wrote {out}. It carries no guarantee, so protect it as you would the records.")

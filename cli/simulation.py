@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ..study.errors import EpsiloError
+from . import quality, registry, service
 from .local import Linkage, MappingPath, Overwrite, StudyPath
 from .output import Device, Json, new_app, say, say_json, say_table, show_progress
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from ..simulation.results import Results
 
 app = new_app()
+app.add_typer(service.app)
+app.add_typer(quality.app)
+registry.app.add_typer(service.registry)
 
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 
@@ -107,7 +111,7 @@ def _split(listed: str) -> list[Any]:
 
 def _say_results(results: "Results", folder: Path) -> None:
     say_table(
-        ["Noise", "Epsilon", "Accuracy", "Macro-F1"],
+        ["Noise", "Epsilon", "Accuracy", "Macro-F1", "Coded automatically"],
         (
             [noise, f"{epsilon:g}", *("undefined" if f is None else f"{f:.3f}" for f in figures)]
             for noise, epsilon, _, *figures, _ in results.summary().iter_rows()

@@ -19,7 +19,10 @@ _CAUTION = 0.5  # of the longest stable step
 
 
 def adapt(model: Model, path: Files, *, device: str = "auto") -> Model:
-    """Return `model` adapted to the labelled records in a file. It carries no guarantee."""
+    """Return `model` adapted to the labelled records in a file. It carries no guarantee.
+
+    Its thresholds no longer hold, so it has none until it is recalibrated on other records.
+    """
     patients = read_records(path, model.study).patients
     if not (patients.labels >= 0).any():
         raise EpsiloError(f"{path}: No record has a patient, a text and a label of the study.")
@@ -29,9 +32,7 @@ def adapt(model: Model, path: Files, *, device: str = "auto") -> Model:
         model.blueprint.model_dump_json(),
         read_weights(model.coder),
     )
-    return Model(
-        model.study, blueprint, coder, model.provenance.model_copy(update={"kind": "adapted"})
-    )
+    return Model(model.study, blueprint, coder, model.provenance.made_local())
 
 
 def adapt_coder(

@@ -47,7 +47,9 @@ class Registry(Protocol):
 
     def release(self, round: Round, weights: NDArray | None) -> Share: ...
 
-    def end(self, ending: Ending) -> None: ...
+    def end(self, ending: Ending, weights: NDArray | None) -> bool:
+        """Return whether it has all that it wants of the study, which may be the model."""
+        ...
 
 
 def _log_fault(error: Exception) -> None:
@@ -103,7 +105,7 @@ def _answer(registry: Registry, content: RecordDict, kind: type[Request]) -> Rec
             case Round():
                 share = to_array(registry.release(request, weights))
             case Ending():
-                registry.end(request)
+                verdict = "yes" if registry.end(request, weights) else "pending"
     except Refused as refused:
         verdict = refused.refusal
     answer = Answer(

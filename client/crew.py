@@ -43,6 +43,9 @@ class Crew:
     def gradients(self, blueprint: str, keys: Keys) -> Gradients:
         return _Spread(self, blueprint, self._reports.gradients(blueprint, keys))
 
+    def appraise(self, statistic: Statistic, blueprint: str, keys: Keys) -> ClippedSum:
+        return self._reports.appraise(statistic, blueprint, keys)
+
     def add_up(self, blueprint: str, own: Gradients, patients: Indices, bound: float) -> Vector:
         # If anything fails, these workers are dropped, and the next try starts others.
         workers, self._workers = self._workers or _Workers(self._reports, self._others), None

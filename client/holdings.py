@@ -1,14 +1,15 @@
 """A registry's records, in the one form in which the gate reads them: clipped sums."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import nn
 
+from ..evaluation.histograms import Layout
 from ..models.blueprint import Blueprint
 from ..models.corpus import Corpus
-from ..models.design import build_coder
+from ..models.design import Coder, build_coder
 from ..models.layers import dropout_from
 from ..models.linear import LinearCoder
 from ..privacy.clipping import ClippedSum
@@ -19,6 +20,7 @@ from ..privacy.plan import Statistic
 from ..privacy.randomness import Keys, Stream, system_key
 from ..records.patients import Grouping, Patients
 from ..study.schema import Study
+from .appraisal import Appraisal
 
 
 class Gradients(ClippedSum, Protocol):
@@ -36,6 +38,10 @@ class Holdings(Protocol):
 
     def gradients(self, blueprint: str, keys: Keys) -> Gradients:
         """Raises `ValueError` for a blueprint that is malformed."""
+        ...
+
+    def appraise(self, statistic: Statistic, blueprint: str, keys: Keys) -> ClippedSum:
+        """Return how well the model of `gradients` does."""
         ...
 
 
@@ -63,6 +69,12 @@ class Reports:
             self._latest = None  # frees its memory first
             self._latest = (blueprint, keys), self._build(blueprint, keys)
         return self._latest[1]
+
+    def appraise(self, statistic: Statistic, blueprint: str, keys: Keys = system_key) -> ClippedSum:
+        coder = cast(Coder, self.gradients(blueprint, keys).model)
+        layout = Layout(self.study, Blueprint.model_validate_json(blueprint))
+        appraisal = Appraisal(coder, layout, self.corpus, self.patients)
+        return appraisal.quality if statistic == "quality" else appraisal.retained
 
     def _build(self, blueprint: str, keys: Keys) -> Gradients:
         coder = build_coder(self.study, Blueprint.model_validate_json(blueprint)).to(self.device)

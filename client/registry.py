@@ -6,21 +6,25 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from ..models.saved import Packed, unpack_model
 from ..models.weights import choose_device
 from ..privacy.charges import Charge
 from ..privacy.ledger import EVERY_COHORT, Use
 from ..privacy.noise import Lattice, Share
 from ..privacy.parts import split
+from ..privacy.plan import COUNTS
 from ..privacy.policy import Refusal, Refused
 from ..protocol.home import write_private
 from ..protocol.identity import digest
 from ..protocol.messages import Ending, Head, Inquiry, Reply, Round
+from ..study.errors import EpsiloError
 from . import studies
 from .crew import Crew
 from .holdings import Reports
 from .home import RegistryHome
 from .rehearsal import rehearse
 from .rounds import Engagement
+from .shelf import model_folder
 from .store import read_snapshot, recover_imports, study_cohorts
 from .studies import Case
 from .workspace import Workspace
@@ -130,7 +134,7 @@ class DurableRegistry:
                 ledger.reserve(case.digest, cohorts, charge)
                 home.log.append("charged", proposal=case.digest, cohorts=[*cohorts], **vars(charge))
                 _logger.info(f"{case.proposal.name} has begun.")
-            if round.statistic == "gradients":
+            if round.statistic not in COUNTS:
                 ledger.pin_blueprint(case.digest, digest(round.blueprint.encode()))
 
     def _use_up(self, use: Use, share: Share) -> Share:
@@ -153,7 +157,7 @@ class DurableRegistry:
         lattice = Lattice.of(plan, release, registries=len(set(round.roster)))
         return np.frombuffer(content, lattice.dtype)
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: Ending, weights: NDArray | None) -> bool:
         case = studies.find(self._home, ending.proposal)
         if case and studies.close(self._home, case, ending.outcome, by="the coordinator"):
             _logger.info(f"{case.proposal.name} is over: {ending.outcome}.")
@@ -161,6 +165,25 @@ class DurableRegistry:
             self._held = None
         self._tidy_outbox()
         Workspace(self._home, ending.proposal).clear()
+        return case is None or self._take_model(case, ending, weights)
+
+    def _take_model(self, case: Case, ending: Ending, weights: NDArray | None) -> bool:
+        """Keep the model of a study that has been paid for. Return whether none is still wanted."""
+        folder = model_folder(self._home, case.digest)
+        owed = ending.outcome == "finished" and self._home.ledger.has_begun(case.digest)
+        if not owed or folder.exists():
+            return True
+        if ending.model is None or weights is None:
+            return False
+        try:
+            model = unpack_model(Packed(ending.model.encode(), weights.tobytes()), folder, "cpu")
+        except EpsiloError as error:
+            raise Refused(Refusal.MALFORMED) from error
+        if model.study.model_dump() != case.study.model_dump():
+            raise Refused(Refusal.MALFORMED)
+        model.save(folder)
+        _logger.info(f"{case.proposal.name} has delivered its model. See `epsilo registry models`.")
+        return True
 
     def _open_case(self, proposal: str) -> Case:
         if (case := studies.find(self._home, proposal)) is None:

@@ -8,7 +8,7 @@ from ..models.design import require_usable, sketch_blueprint
 from ..models.mtcnn import SEATS
 from ..models.subwords import load_tokenizer
 from ..privacy.deep_gradients import DeepGradients
-from ..privacy.plan import Plan
+from ..privacy.plan import COUNTS, Plan
 from ..records.patients import group_by_patient
 from ..records.words import Tokens
 from ..study.schema import Study
@@ -30,11 +30,13 @@ def rehearse(study: Study, plan: Plan, device: torch.device) -> None:
         ids = np.resize(np.arange(0, load_tokenizer(tokenizer).get_vocab_size(), SEATS), _WORDS + 2)
         lengths = np.array([_WORDS, 1, 1])
         vars(reports.corpus)["subwords"] = Tokens.join([ids.astype(np.int32)], [lengths])
+    blueprint, everyone = sketch_blueprint(study).model_dump_json(), np.arange(2)
+    gradients = reports.gradients(blueprint)
+    gradients(everyone, bound=1.0)
+    if isinstance(gradients, DeepGradients) and gradients.fault:
+        raise gradients.fault
     for statistic, release in plan.by_statistic.items():
-        if statistic == "gradients":
-            source = reports.gradients(sketch_blueprint(study).model_dump_json())
-        else:
-            source = reports.count(statistic)
-        source(np.arange(len(patients.grouping)), bound=release.bound)
-        if isinstance(source, DeepGradients) and source.fault:
-            raise source.fault
+        if statistic in COUNTS:
+            reports.count(statistic)(everyone, bound=release.bound)
+        elif statistic != "gradients":
+            reports.appraise(statistic, blueprint)(everyone, bound=release.bound)

@@ -10,7 +10,7 @@ from ..models.weights import count_weights, load_weights
 from ..privacy.gate import Gate
 from ..privacy.masks import add_masks
 from ..privacy.noise import Share, Vector
-from ..privacy.plan import Part
+from ..privacy.plan import COUNTS, Part
 from ..privacy.policy import Refusal, Refused
 from ..privacy.randomness import Keys, system_key
 from ..protocol.identity import Identity, digest
@@ -52,11 +52,11 @@ class Engagement:
             charge=charge,
             keys=self.keys,
         )
-        if round.statistic != "gradients":
+        if round.statistic in COUNTS:
             return gate.release(round.statistic, round.number, self.holdings.count(round.statistic))
-        return self._release_gradients(gate, round, weights)
+        return self._release_at_weights(gate, round, weights)
 
-    def _release_gradients(self, gate: Gate, round: Round, weights: NDArray | None) -> Share:
+    def _release_at_weights(self, gate: Gate, round: Round, weights: NDArray | None) -> Share:
         # The masks are bound to the digest, so the weights must be the ones that it names.
         if weights is None or weights.dtype != np.float32 or digest(weights.data) != round.weights:
             raise Refused(Refusal.MALFORMED)
@@ -67,6 +67,9 @@ class Engagement:
         if len(weights) != count_weights(source.model):
             raise Refused(Refusal.MALFORMED)
         load_weights(source.model, weights)
+        if round.statistic != "gradients":
+            appraisal = self.holdings.appraise(round.statistic, round.blueprint, self.keys)
+            return gate.release(round.statistic, round.number, appraisal)
         local = weights
 
         def descend(noised: Vector) -> None:

@@ -6,7 +6,7 @@ cohort of each of its patients, and their records in Parquet files small enough 
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -206,9 +206,12 @@ def missing_columns(home: RegistryHome, study: StudyFile, snapshot: int) -> list
     ]
 
 
-def read_snapshot(home: RegistryHome, study: StudyFile, snapshot: int) -> Reading:
+def read_snapshot(
+    home: RegistryHome, study: StudyFile, snapshot: int, *, others: Sequence[str] = ()
+) -> Reading:
     """Return the study's patients. A column that an import lacks is blank in its records."""
-    keys, cohorts = [*MARKS, *map(column_key, study.columns)], study_cohorts(home, study, snapshot)
+    keys = [*MARKS, *map(column_key, [*study.columns, *others])]
+    cohorts = study_cohorts(home, study, snapshot)
 
     def read_pieces() -> Iterator[pl.DataFrame]:
         for number in _imports(home, study, snapshot):
@@ -219,7 +222,7 @@ def read_snapshot(home: RegistryHome, study: StudyFile, snapshot: int) -> Readin
                 records = _read(path, keys).filter(~pl.col(PATIENT).is_in(unwanted))
                 yield records.with_columns(pl.col(PART) + (number << 32))
 
-    return group_records(read_pieces(), study, folder=home.folder)
+    return group_records(read_pieces(), study, others=others, folder=home.folder)
 
 
 def _imports(home: RegistryHome, study: StudyFile, snapshot: int) -> dict[int, list[str] | None]:

@@ -1,104 +1,207 @@
 """Codes new reports with a trained model."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-import torch
-from numpy.typing import NDArray
 
 from ..models.corpus import Corpus
-from ..models.design import Coder
+from ..models.quality import NOT_ASSESSED
 from ..models.saved import Model
-from ..records.filling import choose_items, fill_items
+from ..records.filling import describe_tumors, fill_items
 from ..records.mapping import Mapping
-from ..records.patients import Indices
+from ..records.patients import INAPPLICABLE, Indices
 from ..records.sources import Files, Source, as_source
-from ..records.writing import require_table_name, write_table
+from ..records.writing import require_table_name, scratch_folder, write_table
 from ..study.errors import EpsiloError
 from ..study.files import format_suffix
 from ..study.names import column_key
+from ..study.pieces import split_by_size
+from ..study.relations import find_screen
+from .assessment import decide
+from .choices import choose
+from .explanation import EXPLAINED, write_explanations
 
 _IDENTIFIERS = ("record", "tumor", "accession")
+_STATUSES = pl.Series(["review", "auto"])
 
 _logger = logging.getLogger(__name__)
 
 
-@torch.no_grad()
-def choose_codes(coder: Coder, corpus: Corpus) -> tuple[Indices, NDArray[np.float64]]:
-    """Return the likeliest codes' positions and their probabilities, both [records, tasks]."""
-    shape = len(corpus.texts), len(coder.sizes)
-    codes, chances = np.zeros(shape, dtype=np.int64), np.zeros(shape)
-    for records, by_task in coder.score(corpus):
-        for task, scores in enumerate(by_task):
-            best = scores.logits.softmax(dim=1).max(dim=1, keepdim=True)
-            codes[records, task] = scores.codes.gather(1, best.indices)[:, 0].cpu().numpy()
-            chances[records, task] = best.values[:, 0].cpu().numpy()
-    return codes, chances
+@dataclass(frozen=True)
+class Coded:
+    records: int
+    automatic: int
+    """Those that need no review of any code."""
 
 
-def predict(model: Model, texts: Iterable[str | None]) -> pl.DataFrame:
-    """Return one row for each text: each task's code, `TASK_confidence` and `TASK_status`.
+@dataclass(frozen=True)
+class Predictor:
+    model: Model
 
-    A text with no words gets no code. Every status is `review`: no confidence is known to be safe.
-    """
-    if isinstance(texts, str):
-        raise EpsiloError("Give a list of texts, even for one report.")
-    corpus = Corpus(model.study, pl.Series(values=texts, dtype=pl.String).fill_null(""))
-    codes, chances = choose_codes(model.coder, corpus)
-    wordless = np.flatnonzero(np.diff(corpus.words.starts) == 0)
-    columns = []
-    for number, (name, task) in enumerate(model.study.tasks.items()):
-        spelled = pl.Series(name, task.code_list.codes).gather(codes[:, number])
-        confidence = pl.Series(f"{name}_confidence", chances[:, number].round(4))
-        columns += [
-            spelled.scatter(wordless, None),
-            confidence.scatter(wordless, None),
-            pl.repeat("review", len(codes), eager=True).alias(f"{name}_status"),
-        ]
-    return pl.DataFrame(columns)
+    def predict(self, texts: Iterable[str | None]) -> pl.DataFrame:
+        """Return one row for each text. docs/service.md lists the columns."""
+        if isinstance(texts, str):
+            raise EpsiloError("Give a list of texts, even for one report.")
+        model, study = self.model, self.model.study
+        corpus = Corpus(study, pl.Series(values=texts, dtype=pl.String).fill_null(""))
+        choices = choose(model.coder, corpus)
+        confidences, automatic = decide(model.assessment, choices.chances)
+        confidences[choices.chances == 0] = np.nan
+        if screen := find_screen(study):  # a code is absent as surely as the record is negative
+            absent = np.nonzero(choices.codes == INAPPLICABLE)
+            automatic[absent] = automatic[absent[0], screen.task]
+
+        def judge(name: str, field: int) -> list[pl.Series]:
+            rounded = confidences[:, field].round(4)
+            return [
+                pl.Series(f"{name}_confidence", rounded, nan_to_null=True),
+                _STATUSES.gather(automatic[:, field].astype(np.int8)).alias(f"{name}_status"),
+            ]
+
+        columns = []
+        for number, name in enumerate(study.tasks):
+            others = [self._spell(name, own) for own in choices.runners_up[:, number].T]
+            listed = pl.concat_str(map(pl.lit, others), separator="; ", ignore_nulls=True)
+            columns += [
+                self._spell(name, choices.codes[:, number]),
+                *judge(name, number),
+                listed.replace("", None).alias(f"{name}_runners_up"),
+            ]
+        coded = pl.select(*columns, *judge("record", -1))
+        return coded.with_columns(model_sha256=pl.lit(model.sha256))
+
+    def _spell(self, task: str, codes: Indices) -> pl.Series:
+        return self._spellings[task].gather(np.maximum(codes, -1))
+
+    @cached_property
+    def _spellings(self) -> dict[str, pl.Series]:
+        tasks = self.model.study.tasks
+        return {name: pl.Series(name, [*tasks[name].code_list.codes, None]) for name in tasks}
+
+    def explain(self, texts: Iterable[str], out: str | Path) -> None:
+        """Write a page that highlights the words behind each code."""
+        reports = pl.Series(values=texts, dtype=pl.String).fill_null("")
+        write_explanations(self.model, reports, self.predict(reports), [], Path(out))
+
+    def predict_file(
+        self,
+        files: Files,
+        out: str | Path,
+        *,
+        explain: str | Path | None = None,
+        explained: int = EXPLAINED,
+        replace: bool = False,
+        only_auto: bool = False,
+    ) -> Coded:
+        """Write the identifiers and codes of each record in `files`, in order.
+
+        An `out` that ends in `.xml` is a copy of one NAACCR XML file with the codes filled in. An
+        item that has a value keeps it, unless `replace`. `explain` is a page for the first records.
+        """
+        source, out = as_source(files), Path(out)
+        _require_apart(source, out, None if explain is None else Path(explain))
+        is_xml, mapping = format_suffix(out) == ".xml", source.mapping or Mapping()
+        if not is_xml:
+            require_table_name(out)
+        elif [format_suffix(path) for path in source.files] != [".xml"]:
+            raise EpsiloError(
+                f"{out}: XML is a copy of one NAACCR XML file. Give one, or write .csv."
+            )
+        tumors = describe_tumors(self.model.study, mapping, out, only_auto) if is_xml else None
+        self._warn_of_abstention()
+        # Files may have different identifiers, so the header is known only once all are read.
+        with scratch_folder(out.absolute().parent) as folder:
+            spool = _Spool(folder, 0 if explain is None else explained)
+            for texts, identifiers in self._read(source):
+                spool.add(texts, identifiers, self.predict(texts))
+            if tumors is None:
+                write_table(spool.read(), out)
+            else:
+                filled = (tumor for piece in spool.read() for tumor in tumors(piece))
+                if kept := fill_items(source.files[0], out, filled, replace=replace):
+                    _logger.warning(
+                        f"{kept:,} items keep the values they had. --replace-codes changes them."
+                    )
+            if explain is not None:
+                texts, coded = spool.read_first()
+                names = list(spool.identifiers)
+                write_explanations(self.model, texts, coded, names, Path(explain), source.progress)
+        source.warn_of_skipped()
+        if spool.wordless:
+            text = self.model.study.data.text
+            _logger.warning(
+                f"{spool.wordless:,} records have no words under {text!r}, so no codes."
+            )
+        return Coded(spool.records, spool.automatic)
+
+    def _warn_of_abstention(self) -> None:
+        if (assessment := self.model.assessment) is None:
+            return _logger.warning(NOT_ASSESSED)
+        for name, own in assessment.tasks.items():
+            if own.reason:
+                _logger.warning(f"For {name}, nothing is coded automatically. {own.reason}")
+
+    def _read(self, source: Source) -> Iterator[tuple[pl.Series, pl.DataFrame]]:
+        study = self.model.study
+        taken = {column_key(name) for name in (*study.tasks, study.data.text)}
+        identifiers = {column_key(name): name for name in (study.data.patient, *_IDENTIFIERS)}
+        names = [name for key, name in identifiers.items() if key not in taken]
+        tables = source.read([study.data.text], names, training=False)
+        # A folder may hold a file for each report.
+        for several in split_by_size(tables, lambda t: 2**14 + int(t.columns.estimated_size())):
+            pieces = []
+            for table in several:
+                pieces.append(table.columns)
+                if len(source.files) > 1 and "file" not in {*taken, *identifiers}:
+                    pieces[-1] = table.columns.with_columns(file=pl.lit(table.name))
+                for rejection in table.rejected:
+                    _logger.warning(rejection)
+            joined = pl.concat(pieces, how="diagonal")
+            kept = [name for name in (*names, "file") if name in joined and name != study.data.text]
+            yield joined[study.data.text], pl.DataFrame([joined[name] for name in kept])
 
 
-def predict_file(model: Model, files: Files, out: str | Path, *, replace: bool = False) -> int:
-    """Write the identifiers and codes of each record in `files`, in order. Return how many.
-
-    An `out` that ends in `.xml` is a copy of one NAACCR XML file with the codes filled in. An
-    item that has a value keeps it, unless `replace`.
-    """
-    source, out = as_source(files), Path(out)
+def _require_apart(source: Source, out: Path, page: Path | None) -> None:
+    if page is not None and page.suffix.lower() not in (".html", ".htm"):
+        raise EpsiloError(f"{page}: Give the page a name that ends in .html.")
     if out.exists() and any(path.exists() and out.samefile(path) for path in source.files):
         raise EpsiloError(f"{out}: This is a file of reports. Choose another name for the codes.")
-    if format_suffix(out) != ".xml":
-        require_table_name(out)
-        write_table([coded := _code_records(model, source)], out)
-        return len(coded)
-    if [format_suffix(path) for path in source.files] != [".xml"]:
-        raise EpsiloError(f"{out}: XML is a copy of one NAACCR XML file. Give one, or write .csv.")
-    items = choose_items(model.study, source.mapping or Mapping(), out)
-    coded = _code_records(model, source).select(**items)
-    if kept := fill_items(source.files[0], out, coded.iter_rows(named=True), replace=replace):
-        _logger.warning(f"{kept:,} items keep the values they had. --replace-codes changes them.")
-    return len(coded)
 
 
-def _code_records(model: Model, source: Source) -> pl.DataFrame:
-    """The codes of a million records fit in memory, though their texts may not."""
-    data, pieces = model.study.data, []
-    taken = {column_key(name) for name in (*model.study.tasks, data.text)}
-    identifiers = {column_key(name): name for name in (data.patient, *_IDENTIFIERS)}
-    names = [name for key, name in identifiers.items() if key not in taken]
-    for table in source.read([data.text], names, training=False):
-        kept = [table.columns[name] for name in names if name in table.columns]
-        if len(source.files) > 1 and "file" not in {*taken, *identifiers}:
-            kept.append(pl.repeat(table.name, len(table.rows), eager=True).alias("file"))
-        pieces.append(pl.DataFrame([*kept, *predict(model, table.columns[data.text])]))
-        for rejection in table.rejected:
-            _logger.warning(rejection)
-    coded = pl.concat(pieces, how="diagonal")
-    source.warn_of_skipped()
-    if uncoded := coded[next(iter(model.study.tasks))].null_count():
-        _logger.warning(f"{uncoded:,} records have no words under {data.text!r}, and so no codes.")
-    first = [name for name in names if name in coded]
-    return coded.select(*first, pl.exclude(first))
+class _Spool:
+    """Coded records on disk, and the texts of the first few."""
+
+    def __init__(self, folder: Path, first: int) -> None:
+        self._folder, self._first, self._pieces = folder, first, 0
+        self._texts = pl.Series(dtype=pl.String)
+        self.identifiers: dict[str, None] = {}
+        self.records = self.automatic = self.wordless = 0
+
+    def add(self, texts: pl.Series, identifiers: pl.DataFrame, coded: pl.DataFrame) -> None:
+        self._texts.append(texts.head(self._first - len(self._texts)).alias(""))
+        pl.DataFrame([*identifiers, *coded]).write_ipc(self._folder / str(self._pieces))
+        self._pieces += 1
+        self.identifiers |= dict.fromkeys(identifiers.columns)
+        self.records += len(coded)
+        self.automatic += int((coded["record_status"] == "auto").sum())
+        self.wordless += coded["record_confidence"].null_count()
+
+    def read(self) -> Iterator[pl.DataFrame]:
+        names = sorted(self.identifiers, key=lambda name: name == "file")
+        header = pl.DataFrame(schema=dict.fromkeys(names, pl.String))
+        for number in range(self._pieces):
+            piece = pl.read_ipc((self._folder / str(number)).read_bytes())
+            yield pl.concat([header, piece], how="diagonal")
+
+    def read_first(self) -> tuple[pl.Series, pl.DataFrame]:
+        pieces, wanted = [], len(self._texts)
+        for piece in self.read():
+            pieces.append(piece.head(wanted))
+            if not (wanted := wanted - len(pieces[-1])):
+                break
+        return self._texts, pl.concat(pieces)

@@ -1,63 +1,80 @@
 """The model card: what a model does, how it was made, and what it guarantees."""
 
 import re
-from typing import Literal
+from collections.abc import Iterable, Sequence
 
-from ..study.frozen import Frozen
-from ..study.guarantee import Guarantee, format_epsilon
+from ..study.guarantee import format_epsilon
+from ..study.provenance import Ancestor, Provenance
 from ..study.schema import Study
 from .blueprint import Blueprint
-
-
-class Ancestor(Frozen):
-    """An earlier model that a study went on from."""
-
-    name: str
-    sha256: str
-    guarantee: Guarantee
-    cohorts: tuple[str, ...] | None
-
-
-class Provenance(Frozen):
-    """How a model was made, and so what may be done with it."""
-
-    kind: Literal["federated", "simulated", "adapted"]
-    """Only a federated model carries its guarantee."""
-    guarantee: Guarantee
-    registries: tuple[str, ...]
-    ancestors: tuple[Ancestor, ...] = ()
-
+from .quality import NOT_ASSESSED, Assessment, Reliability
 
 _STANDING = {
     "federated": "",
     "simulated": "**This model carries no guarantee.** It comes from a simulation, whose noise "
     "follows from a seed. Protect it as you would the records. A real study with the same plan "
     "would promise what follows.\n\n",
-    "adapted": "**This model carries no guarantee, and must stay at the registry that adapted "
-    "it.** It was fitted to that registry's records without noise. The model that it started from "
-    "promises what follows.\n\n",
+    "adapted": "**This model carries no guarantee, and must stay at the registry that adapted or "
+    "recalibrated it.** It was fitted to that registry's records without noise. The model that it "
+    "started from promises what follows.\n\n",
+}
+_STATISTICS = {
+    "patients": "The number of patients",
+    "labels": "How many have each code",
+    "words": "How many have each hashed word",
+    "gradients": "Gradients",
+    "retained": "The accuracy of what is not abstained on",
+    "quality": "Histograms of the model's results",
 }
 
 
-def write_card(study: Study, blueprint: Blueprint, provenance: Provenance, sha256: str) -> str:
+def write_card(
+    study: Study,
+    blueprint: Blueprint,
+    provenance: Provenance,
+    assessment: Assessment | None,
+    sha256: str,
+) -> str:
     """Return the card, in Markdown."""
     guarantee = provenance.guarantee
-    purpose = f" {_plain(study.purpose)}" if study.purpose else ""
-    tasks = "\n".join(
-        f"| {_plain(name)} | {len(task.code_list.codes):,} | {len(kept):,} |"
-        for (name, task), kept in zip(study.tasks.items(), blueprint.codes, strict=True)
+    about = {"Purpose": study.purpose, "IRB": study.irb, "Agreement": study.agreement}
+    paperwork = "".join(f"- {key}: {_plain(text)}\n" for key, text in about.items() if text)
+    tasks = _table(
+        ["Task", "Codes in its list", "Codes with weights of their own"],
+        (
+            [_plain(name), f"{len(task.code_list.codes):,}", f"{len(kept):,}"]
+            for (name, task), kept in zip(study.tasks.items(), blueprint.codes, strict=True)
+        ),
+    )
+    roster = _table(
+        ["Registry", "Fingerprint"],
+        ([_plain(n), _plain(own or "simulated")] for n, own in provenance.registries.items()),
+    )
+    plan = _table(
+        ["Release", "Patients", "Steps", "Sampling rate", "Bound", "Noise multiplier"],
+        (
+            [
+                _STATISTICS.get(release.statistic, _plain(release.statistic)),
+                _plain(release.part.replace("_", " ")),
+                f"{release.steps:,}",
+                *(f"{x:.4g}" for x in (release.sampling_rate, release.bound)),
+                f"{release.noise_multiplier:.4g}",
+            ]
+            for release in provenance.releases
+        ),
     )
     return f"""# {_plain(study.name)}
 
-A `{study.model.kind}` coder trained with Epsilo.{purpose}
+A `{study.model.kind}` coder trained with Epsilo.
 
-- Registries: {", ".join(map(_plain, provenance.registries))}
-- Cohorts: {_name_cohorts(study.data.cohorts)}
+{paperwork}- Cohorts: {_name_cohorts(study.data.cohorts)}
 - SHA-256 of `model.safetensors`: `{sha256}`
 
-| Task | Codes in its list | Codes with weights of their own |
-|---|---|---|
 {tasks}
+
+## Results
+
+{_write_results(assessment, provenance)}
 
 ## Guarantee
 
@@ -69,7 +86,62 @@ A `{study.model.kind}` coder trained with Epsilo.{purpose}
 | Another registry | {format_epsilon(guarantee.registry)} |
 | The coordinator | {format_epsilon(guarantee.coordinator)} |
 | The public, for a patient in two registries | {format_epsilon(guarantee.in_two)} |
+
+## Roster
+
+{roster}
+
+## Plan
+
+This is all that left the registries. They held back {100 * study.training.held_back:g}% of their \
+patients. Each patient is in one part, so the study costs what its dearer part does.
+
+{plan}
 {_write_ancestry(provenance.ancestors)}"""
+
+
+def _write_results(assessment: Assessment | None, provenance: Provenance) -> str:
+    if assessment is None:
+        return NOT_ASSESSED
+    tasks = {_plain(name): own for name, own in assessment.tasks.items()}
+    source = "held-back patients, and the intervals include the noise"
+    if provenance.kind == "adapted":
+        source = "one registry's own records"
+    figures = _table(
+        ["Task", "Patients", "Accuracy", "Macro-F1 of common codes", "Calibration error"],
+        ([name, f"{own.patients:,}", *_describe_figures(own)] for name, own in tasks.items()),
+    )
+    service = _table(
+        ["Task", "Target", "Coded automatically", "Accuracy of those"],
+        (
+            [name, f"{own.target:g}", own.figures.coverage or "none", own.figures.retained_accuracy]
+            for name, own in tasks.items()
+        ),
+    )
+    reasons = "".join(f"\n- {n}: {_plain(own.reason)}" for n, own in tasks.items() if own.reason)
+    return f"""Each figure has its 95% interval, and weighs each patient alike. They are from \
+{source}. Rare codes cannot be measured so, and do worse: `epsilo evaluate` includes them.
+
+{figures}
+
+Each threshold meets its target with {100 * assessment.confidence:g}% confidence, on patients like \
+those.
+
+{service}
+{reasons}""".rstrip()
+
+
+def _describe_figures(own: Reliability) -> list[object]:
+    figures = own.figures
+    f1 = figures.macro_f1 and f"{figures.macro_f1}, {figures.macro_f1_codes} codes"
+    return [figures.accuracy, f1, figures.calibration_error]
+
+
+def _table(header: list[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [" | ".join(str(cell or "") for cell in row) for row in (header, *rows)]
+    return "\n".join(
+        f"| {line} |" for line in (lines[0], " | ".join(["---"] * len(header)), *lines[1:])
+    )
 
 
 def _write_ancestry(ancestors: tuple[Ancestor, ...]) -> str:
@@ -83,8 +155,8 @@ def _write_ancestry(ancestors: tuple[Ancestor, ...]) -> str:
     return f"""
 ## Inherited spend
 
-Training went on from these models, the latest first. A patient whom several of them and this one
-trained on bears all of those costs. Each registry's ledger has the exact total.
+This study went on from these models, the latest first. A patient whom several of them and this one
+read bears all of those costs. Each registry's ledger has the exact total.
 
 | Study | SHA-256 | Cohorts | ε | δ |
 |---|---|---|---|---|

@@ -6,7 +6,9 @@ there; weights that cancel, or a near-tied maximum, can turn that into another g
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+import logging
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +24,10 @@ from .blueprint import Blueprint
 from .corpus import Corpus
 from .layers import Dropout, no_dropout
 from .pieces import Piece
-from .scores import Scores
+from .scores import Scores, let_abstain, new_penalties
 from .subwords import load_tokenizer
 
-RECORDS_AT_ONCE = 1024
+_logger = logging.getLogger(__name__)
 
 
 class Reading(NamedTuple):
@@ -47,10 +49,11 @@ class DeepCoder(nn.Module):
         kept = blueprint.locate_codes(study)
         self.sizes = [len(codes) for codes in kept]
         self.register_buffer("kept_codes", torch.from_numpy(np.concatenate(kept)), persistent=False)
-        self.heads = nn.Linear(features, sum(self.sizes))
+        self.penalties = new_penalties(study.abstaining_classes)
+        self.heads = nn.Linear(features, sum(self.sizes) + study.abstaining_classes)
         counts = [count for codes in blueprint.codes for count in codes.values()]
         with torch.no_grad():
-            self.heads.bias.copy_(torch.tensor(counts).log())
+            self.heads.bias.copy_(torch.tensor(counts + [1] * study.abstaining_classes).log())
 
     def prepare(self, corpus: Corpus, records: Indices) -> Reader:
         """Return a reader of `records`, good until the weights change."""
@@ -60,21 +63,32 @@ class DeepCoder(nn.Module):
         return torch.autocast(self.kept_codes.device.type, torch.bfloat16, self._is_mixed)
 
     def classify(self, vectors: Tensor) -> list[Scores]:
-        logits = self.heads(vectors)
-        return [
-            Scores(codes.expand(len(logits), -1), own)
-            for codes, own in zip(
-                self.kept_codes.split(self.sizes), logits.split(self.sizes, dim=1), strict=True
-            )
+        columns = [*self.sizes, self.heads.out_features - sum(self.sizes)]
+        *by_task, abstaining = self.heads(vectors).split(columns, dim=1)
+        scores = [
+            Scores(codes.expand(len(vectors), -1), own)
+            for codes, own in zip(self.kept_codes.split(self.sizes), by_task, strict=True)
         ]
+        return let_abstain(scores, abstaining, self.penalties)
 
-    def score(self, corpus: Corpus) -> Iterator[tuple[Indices, list[Scores]]]:
-        """Yield every record's scores, with no dropout, a batch at a time."""
-        for start in range(0, len(corpus.texts), RECORDS_AT_ONCE):
-            records = np.arange(start, min(start + RECORDS_AT_ONCE, len(corpus.texts)))
-            read = self.prepare(corpus, records)
-            vectors = [read(record, no_dropout).vector for record in records.tolist()]
-            yield records, self.classify(torch.stack(vectors))
+    def score(self, corpus: Corpus, records: Indices, *, apart: bool = False) -> list[Scores]:
+        """With `apart`, a record that cannot be read has no finite score, and raises no error."""
+        distinct, places = np.unique(records, return_inverse=True)
+        read, vectors = self.prepare(corpus, distinct), []
+        for record in distinct.tolist():
+            try:
+                vectors.append(read(record, no_dropout).vector)
+            except Exception as error:
+                if not apart or is_out_of_memory(error):
+                    raise
+                _logger.error(f"The model cannot read a record, which counts as wrong: {error}")
+                vectors.append(torch.full_like(self.heads.weight[0], math.nan))
+        return self.classify(torch.stack(vectors)[places])
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return known or "allocate memory" in str(error)
 
 
 class Lexicon(nn.Embedding):

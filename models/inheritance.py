@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ..study.errors import EpsiloError
+from ..study.provenance import Ancestor
 from ..study.schema import Study
-from .card import Ancestor
 from .design import Design, design_from
 from .saved import load_model
 
@@ -29,8 +29,8 @@ def inherit(study: Study) -> Inheritance | None:
     parent = load_model(study.model.start, device="cpu")
     if _shape(parent.study) != _shape(study):
         raise EpsiloError(
-            f"model.start: {study.model.start} has other tasks, descriptions or [model] settings. "
-            f"Copy them from the study {parent.study.name!r}."
+            f"model.start: {study.model.start} has other tasks, descriptions, [model] settings or "
+            f"abstention.method. Copy them from the study {parent.study.name!r}."
         )
     provenance = parent.provenance
     ancestor = Ancestor(
@@ -38,7 +38,9 @@ def inherit(study: Study) -> Inheritance | None:
         sha256=parent.sha256,
         guarantee=provenance.guarantee,
         cohorts=parent.study.data.cohorts,
+        held_back=parent.study.training.held_back if parent.study.training.rounds else 1,
     )
+    _require_blind(study, (ancestor, *provenance.ancestors))
     return Inheritance(
         design_from(study, parent.blueprint, parent.coder),
         (ancestor, *provenance.ancestors),
@@ -46,9 +48,22 @@ def inherit(study: Study) -> Inheritance | None:
     )
 
 
+def _require_blind(study: Study, ancestors: tuple[Ancestor, ...]) -> None:
+    """An evaluation on patients whom the model has seen would flatter it."""
+    for earlier in ancestors:
+        ours, theirs = study.data.cohorts, earlier.cohorts
+        apart = ours and theirs and not set(ours) & set(theirs)
+        if study.training.held_back > earlier.held_back and not apart:
+            raise EpsiloError(
+                f"training.held_back: {earlier.name!r} trained on some of those patients. Give at "
+                f"most {earlier.held_back:g}, unless both studies name cohorts and share none."
+            )
+
+
 def _shape(study: Study) -> object:
     return (
-        [(name, task.codes) for name, task in study.tasks.items()],
+        [(name, task.codes, task.screen) for name, task in study.tasks.items()],
         study.model.model_dump(exclude=_MAY_DIFFER),
         study.attachments.model_dump(),
+        study.abstention.method,
     )

@@ -8,8 +8,7 @@ parameters, so a larger scale gives a weight more of each patient's bounded grad
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,11 +16,12 @@ from scipy.sparse import csr_array, diags_array, vstack
 from torch import Tensor, nn
 
 from ..records.patients import Indices
+from ..study.relations import find_parents
 from ..study.schema import Study
 from .blueprint import Blueprint
 from .corpus import Corpus
 from .glossary import KINDS, NO_CODE, read_glossaries
-from .scores import Scores
+from .scores import Scores, let_abstain, new_penalties
 from .weights import to_tensor
 
 _WORD_SCALE, _DESCRIBED_BOOST = 0.7, 3.5
@@ -69,13 +69,14 @@ class LinearCoder(nn.Module):
         self._buckets = np.array(list(blueprint.words), dtype=np.int64)
         self._kept = blueprint.locate_codes(study)
         self._list_sizes = [len(task.code_list.codes) for task in study.tasks.values()]
-        self._parents = _find_parents(study)
+        self._parents = find_parents(study)
         self.sizes = [len(kept) for kept in self._kept]
+        self.penalties = new_penalties(study.abstaining_classes)
         for name, values in self._derive_buffers(study, blueprint).items():
             self.register_buffer(name, torch.as_tensor(values).contiguous())
         self.words = nn.Parameter(torch.zeros_like(self.word_scales))
         self.context = nn.Parameter(
-            self.priors.new_zeros(len(self.context_scales), sum(self.sizes))
+            self.priors.new_zeros(len(self.context_scales), len(self.priors))
         )
         start = [_EVIDENCE_START / _EVIDENCE_SCALE] * KINDS + [0.0]
         self.evidence = nn.Parameter(self.priors.new_tensor([start] * len(self.sizes)))
@@ -90,6 +91,8 @@ class LinearCoder(nn.Module):
         described = profiles[:, self._buckets].toarray().T.astype(np.float64)
         counts = np.array([count for codes in blueprint.codes for count in codes.values()])
         context_codes = np.sort(np.argsort(-counts, kind="stable")[:_CONTEXT_CODES])
+        abstaining = 0, study.abstaining_classes  # their columns follow the codes'
+        described = np.pad(described, [(0, 0), abstaining])
         return {
             "word_scales": _WORD_SCALE * (1 + _DESCRIBED_BOOST * described),
             "context_scales": np.array([_CONTEXT_SCALE] * len(context_codes) + [_BIAS_SCALE]),
@@ -97,7 +100,7 @@ class LinearCoder(nn.Module):
             "rarity": rarity,
             "common": common / (np.linalg.norm(common) or 1),
             "context_codes": context_codes,
-            "priors": _PRIOR_WEIGHT * np.log(counts),
+            "priors": np.pad(_PRIOR_WEIGHT * np.log(counts), abstaining),
             "rare_priors": np.full(len(self.sizes), _PRIOR_WEIGHT * math.log(blueprint.rare)),
         }
 
@@ -115,11 +118,10 @@ class LinearCoder(nn.Module):
         inverses = 1 / np.where(lengths > 0, lengths, 1)
         return csr_array(diags_array(inverses) @ words), along * inverses
 
-    def score(self, corpus: Corpus) -> Iterator[tuple[Indices, list[Scores]]]:
-        """Yield every record's scores, a batch at a time."""
-        for rows, _ in corpus.words.pieces():
-            records = np.arange(rows.start, rows.stop)
-            yield records, self(self.prepare(corpus, records, *self.weigh_words(corpus, records)))
+    def score(self, corpus: Corpus, records: Indices, *, apart: bool = False) -> list[Scores]:
+        """With `apart`, no record has a say in how another's row is summed."""
+        batch = self.prepare(corpus, records, *self.weigh_words(corpus, records))
+        return self(replace(batch, words=batch.words.to_dense()) if apart else batch)
 
     def prepare(
         self, corpus: Corpus, records: Indices, words: csr_array, along: np.ndarray
@@ -148,9 +150,11 @@ class LinearCoder(nn.Module):
         weights = self.words * self.word_scales
         logits = batch.words @ weights + self.priors + self.context[-1] * self.context_scales[-1]
         logits = logits.addr(batch.along, self.common @ weights, alpha=-1)
+        columns = [*self.sizes, len(self.priors) - sum(self.sizes)]
+        *by_task, abstaining = logits.split(columns, dim=1)
         first = [
             self._weigh_evidence(task, own, batch.candidates[task])
-            for task, own in enumerate(logits.split(self.sizes, dim=1))
+            for task, own in enumerate(by_task)
         ]
         with torch.no_grad():
             opinions = [
@@ -159,10 +163,12 @@ class LinearCoder(nn.Module):
             ]
             context = torch.cat(opinions, dim=1)[:, self.context_codes]
             context = nn.functional.pad(context, (0, 1), value=1) * self.context_scales
-        changes = (context[:, :-1] @ self.context[:-1]).split(self.sizes, dim=1)
+        *changes, further = (context[:, :-1] @ self.context[:-1]).split(columns, dim=1)
         for scores, change in zip(first, changes, strict=True):
             scores.logits[:, : change.shape[1]] += change
-        return self._follow_parents(first), context
+        return let_abstain(
+            self._follow_parents(first), abstaining + further, self.penalties
+        ), context
 
     def _weigh_evidence(self, task: int, own: Tensor, candidates: Candidates) -> Scores:
         """Add to the kept codes' logits, and give the extra codes theirs."""
@@ -185,16 +191,3 @@ class LinearCoder(nn.Module):
             support = support.gather(1, self.place(parent_codes)[narrow.codes])
             scores[task] = Scores(narrow.codes, narrow.logits + support)
         return scores
-
-
-def _find_parents(study: Study) -> dict[int, tuple[int, Indices]]:
-    """For each task whose codes lie within another's, return that task and each code's parent."""
-    tasks = list(study.tasks.values())
-    parents = {}
-    for number, task in enumerate(tasks):
-        wider = [i for i, other in enumerate(tasks) if other.codes == task.code_list.within]
-        if len(wider) == 1:
-            wide = tasks[wider[0]].code_list
-            codes = [wide.positions[wide.read(code) or ""] for code in task.code_list.codes]
-            parents[number] = wider[0], np.array(codes)
-    return parents

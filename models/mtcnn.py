@@ -103,7 +103,7 @@ class ConvolutionalCoder(DeepCoder):
         self, winners: Indices, lengths: np.ndarray, found: Sequence[Piece]
     ) -> Sequence[Piece]:
         """Work out the filters' and the words' gradients. A maximum's is that of its bias."""
-        _, of_biases, *of_heads, _ = found
+        *of_penalties, _, of_biases, of_head_weights, of_head_biases, _ = found
         assert isinstance(of_biases, Tensor)
         words, filters = self.lexicon.weight.detach(), self.filters.detach()
         scales = of_biases.cpu().numpy()[self._owners]
@@ -112,4 +112,4 @@ class ConvolutionalCoder(DeepCoder):
         met, by_token = np.divmod(np.sort(winners[rows] * len(filters) + rows), len(filters))
         firsts = np.flatnonzero(np.diff(met, prepend=-1))
         of_words = sum_rows(len(words), met[firsts], filters, by_token, firsts, scales[by_token])
-        return [of_filters, of_biases, *of_heads, of_words]
+        return [*of_penalties, of_filters, of_biases, of_head_weights, of_head_biases, of_words]

@@ -1,14 +1,18 @@
 """What a plan costs. Every figure here errs toward the larger epsilon."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, get_epsilon_gaussian
 from dp_accounting.pld import privacy_loss_distribution as pld
 from dp_accounting.rdp import RdpAccountant
 
 from ..study.guarantee import Guarantee
+from ..study.provenance import Provenance, Released
 from ..study.schema import Delta
 from ..study.validation import validate
 from .plan import Mechanism, Plan
@@ -16,6 +20,10 @@ from .plan import Mechanism, Plan
 _ROOT_FINDING_ERROR = 1e-9
 _RDP_ORDERS = (2, 3, 4, 8, 16, 32, 64, 256)
 _MIXTURE_COARSENESS = 10  # a mixture's distribution is far slower to build
+
+
+Exposure = Sequence[tuple[Mechanism, int]]
+"""Mechanisms, each with how many copies of one patient are in its sum."""
 
 
 class _Question(Mechanism):
@@ -26,19 +34,21 @@ def account(*, sampling_rate: float, noise_multiplier: float, steps: int, delta:
     """Return the epsilon of DP-SGD with Poisson sampling, for adding or removing one patient."""
     given = {"sampling_rate": sampling_rate, "noise_multiplier": noise_multiplier, "steps": steps}
     question = validate(_Question, given | {"delta": delta})
-    return _compose([question], delta=question.delta)
+    return _compose([(question, 1)], delta=question.delta)
 
 
 @lru_cache(maxsize=256)
 def plan_epsilon(plan: Plan, overlap: int = 1) -> float:
     """Return the plan's epsilon at its delta, for a patient in `overlap` of the registries."""
-    if overlap == 1:
-        # A patient is in one part, so the dearest counts.
-        return max(_compose(part, delta=plan.delta) for part in plan.by_part)
-    # Registries split by their own keys, so this patient may be in several parts.
-    if plan.noise == "local":
-        return _compose(plan.releases * overlap, delta=plan.delta)
-    return _compose(plan.releases, delta=plan.delta, copies=overlap)
+    # Each registry puts the patient in one part, by its own key. The dearest outcome counts.
+    epsilons = []
+    for parts in itertools.combinations_with_replacement(plan.by_part, overlap):
+        if plan.noise == "local":
+            exposure = [(release, 1) for part in parts for release in part]
+        else:
+            exposure = list(Counter(release for part in parts for release in part).items())
+        epsilons.append(_compose(exposure, delta=plan.delta))
+    return max(epsilons)
 
 
 def state_guarantee(plan: Plan) -> Guarantee:
@@ -55,6 +65,15 @@ def state_guarantee(plan: Plan) -> Guarantee:
     )
 
 
+def state_provenance(plan: Plan, **others: Any) -> Provenance:
+    """Return what a model's card says of how it was made."""
+    return Provenance(
+        guarantee=state_guarantee(plan),
+        releases=tuple(Released(**release.model_dump()) for release in plan.releases),
+        **others,
+    )
+
+
 def gaussian_epsilon(mu: float, *, delta: float) -> float:
     """Return the epsilon of μ-Gaussian DP."""
     if mu == 0:
@@ -64,43 +83,41 @@ def gaussian_epsilon(mu: float, *, delta: float) -> float:
     return float(get_epsilon_gaussian(1 / mu, delta)) + _ROOT_FINDING_ERROR
 
 
-def exact_mu(mechanisms: Sequence[Mechanism]) -> float | None:
-    """Return the μ of all `mechanisms` together, or None if sampling leaves no exact one."""
-    if any(m.noise_multiplier == 0 for m in mechanisms):
+def exact_mu(exposure: Exposure) -> float | None:
+    """Return the μ of all the mechanisms together, or None if sampling leaves no exact one."""
+    if any(m.noise_multiplier == 0 for m, _ in exposure):
         return math.inf
-    if any(m.sampling_rate < 1 for m in mechanisms):
+    if any(m.sampling_rate < 1 for m, _ in exposure):
         return None
     # Unsampled Gaussians compose exactly into one (Dong, Roth and Su 2022, Corollary 3.3).
-    return math.sqrt(sum(m.steps / m.noise_multiplier**2 for m in mechanisms))
+    return math.sqrt(sum(m.steps * (copies / m.noise_multiplier) ** 2 for m, copies in exposure))
 
 
-def privacy_loss(
-    mechanisms: Sequence[Mechanism], *, delta: float, copies: int = 1
-) -> pld.PrivacyLossDistribution:
-    """Return the pessimistic loss distribution, for a patient with `copies` in each sum."""
-    sampled = [m for m in mechanisms if m.sampling_rate < 1]
-    if mu := exact_mu([m for m in mechanisms if m.sampling_rate == 1]):
-        sampled.append(Mechanism.model_construct(noise_multiplier=1 / mu))
-    interval = _choose_interval(sampled, delta, copies)
+def privacy_loss(exposure: Exposure, *, delta: float) -> pld.PrivacyLossDistribution:
+    """Return the pessimistic loss distribution."""
+    sampled = [(m, copies) for m, copies in exposure if m.sampling_rate < 1]
+    if mu := exact_mu([(m, copies) for m, copies in exposure if m.sampling_rate == 1]):
+        sampled.append((Mechanism.model_construct(noise_multiplier=1 / mu), 1))
+    interval = _choose_interval([m for m, _ in sampled], delta, max(c for _, c in sampled))
     composed = pld.identity(interval)
-    for mechanism in sampled:
+    for mechanism, copies in sampled:
         composed = composed.compose(
             _step(mechanism, copies, interval).self_compose(mechanism.steps)
         )
     return composed
 
 
-def _compose(mechanisms: Sequence[Mechanism], *, delta: float, copies: int = 1) -> float:
-    if (mu := exact_mu(mechanisms)) is not None:
-        return gaussian_epsilon(mu * copies, delta=delta)
-    return float(privacy_loss(mechanisms, delta=delta, copies=copies).get_epsilon_for_delta(delta))
+def _compose(exposure: Exposure, *, delta: float) -> float:
+    if (mu := exact_mu(exposure)) is not None:
+        return gaussian_epsilon(mu, delta=delta)
+    return float(privacy_loss(exposure, delta=delta).get_epsilon_for_delta(delta))
 
 
 def _step(mechanism: Mechanism, copies: int, interval: float) -> pld.PrivacyLossDistribution:
     sigma, q = mechanism.noise_multiplier, mechanism.sampling_rate
-    if copies == 1 or q == 1:
+    if copies == 1:
         return pld.from_gaussian_mechanism(
-            sigma, copies, value_discretization_interval=interval, sampling_prob=q
+            sigma, value_discretization_interval=interval, sampling_prob=q
         )
     # Each copy is sampled on its own (Ganesh 2024, arXiv 2401.10294).
     drawn = range(copies + 1)

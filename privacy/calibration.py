@@ -1,9 +1,10 @@
 """Compiles a study's settings into a plan that meets its epsilon. It never sees a record."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from dp_accounting import get_sigma_gaussian
 from scipy.optimize import brentq
@@ -30,71 +31,83 @@ class Count:
 
 PATIENTS = Count("patients", bound=1.0, share=0.005)
 
+_ADJUSTMENTS = 20  # of an abstaining classifier's penalties
+_FOR_ADJUSTMENTS = 0.03  # of what the gradients get
+
 
 def plan_study(study: StudyFile) -> Plan:
     """Return the plan of a study."""
-    counts = [PATIENTS]
+    counts = [PATIENTS] if study.training.rounds else []
     if study.model.start is None:  # an earlier model brings its codes and words
         counts.append(Count("labels", bound=math.sqrt(len(study.tasks)), share=0.15))
         if name_tokenizer(study.model) is None:
             counts.append(Count("words", bound=1.0, share=0.07))
-    return calibrate(study.privacy, study.training, tuple(counts))
+    return calibrate(
+        study.privacy,
+        study.training,
+        tuple(counts),
+        evaluates=study.training.held_back > 0,
+        abstaining_classes=study.abstaining_classes,
+    )
 
 
 @lru_cache(maxsize=256)
-def calibrate(privacy: Privacy, training: Training, counts: tuple[Count, ...]) -> Plan:
-    """Give each count its share of the budget, and the gradients the least noise that fits."""
+def calibrate(
+    privacy: Privacy,
+    training: Training,
+    counts: tuple[Count, ...],
+    *,
+    evaluates: bool = False,
+    abstaining_classes: int = 0,
+) -> Plan:
+    """Give each count its share of the budget, and the gradients the least noise that fits.
+
+    Held-back patients are in none of those, so the evaluation has their whole budget.
+    """
     # Overlapping patients add up inside one noised sum, or compose across separately noised ones.
     overlap = math.sqrt(privacy.overlap) if privacy.noise == "local" else privacy.overlap
-    sigma = float(get_sigma_gaussian(privacy.epsilon, privacy.delta)) * overlap
-
-    def draft(gradient_sigma: float) -> Plan:
-        sigmas = {count: _usable(sigma / math.sqrt(count.share)) for count in counts}
-        return _draft(privacy, training, sigmas, gradient_sigma)
-
-    if math.isinf(privacy.epsilon):
-        return draft(0.0)
+    sigma = float(get_sigma_gaussian(privacy.epsilon, privacy.delta)) * overlap * (1 + 1e-6)
     steps = training.rounds * training.local_steps
-    unsampled = sigma * math.sqrt(steps / (1 - sum(count.share for count in counts)))
+    adjustments = min(_ADJUSTMENTS, max(0, training.rounds - 1)) if abstaining_classes else 0
+    noisier = max(1, math.sqrt(adjustments / max(1, steps) / _FOR_ADJUSTMENTS))
+
+    def draft(gradient_sigma: float, *, evaluates: bool = evaluates) -> Plan:
+        sampled = {"sampling_rate": training.sampling_rate}
+        releases = [_release(c.statistic, c.bound, sigma / math.sqrt(c.share)) for c in counts]
+        if steps:
+            releases += [
+                _release("gradients", training.clip, gradient_sigma, steps=steps, **sampled)
+            ]
+        if adjustments:
+            bound, own = math.sqrt(abstaining_classes), gradient_sigma * noisier
+            releases += [_release("retained", bound, own, steps=adjustments, **sampled)]
+        if evaluates:
+            releases += [_release("quality", 1.0, sigma, part="held_back")]
+        settings = privacy.model_dump(include={"noise", "colluders", "delta"})
+        settings |= training.model_dump(include={"held_back", "local_steps"})
+        return validate(Plan, settings | {"releases": tuple(releases)})
+
+    if math.isinf(privacy.epsilon) or not steps:
+        return draft(0.0)
+    left = 1 - sum(count.share for count in counts)
+    unsampled = sigma * math.sqrt((steps + adjustments / noisier**2) / left)
     if training.sampling_rate == 1:
-        return draft(_usable(unsampled * (1 + 1e-6)))
-    return draft(
-        _find_least_noise(
-            lambda candidate: plan_epsilon(draft(candidate), privacy.overlap) - privacy.epsilon,
-            guess=unsampled * training.sampling_rate,
-        )
-    )
+        return draft(unsampled)
+
+    def excess(candidate: float) -> float:
+        # Only a patient in several registries can be both trained on and held back.
+        plan = draft(candidate, evaluates=evaluates and privacy.overlap > 1)
+        return plan_epsilon(plan, privacy.overlap) - privacy.epsilon
+
+    return draft(_find_least_noise(excess, guess=unsampled * training.sampling_rate))
+
+
+def _release(statistic: Statistic, bound: float, sigma: float, **more: Any) -> Release:
+    return Release(statistic=statistic, bound=bound, noise_multiplier=_usable(sigma), **more)
 
 
 def _usable(sigma: float) -> float:
     return max(sigma, MIN_NOISE_MULTIPLIER) if sigma else 0.0
-
-
-def _draft(
-    privacy: Privacy, training: Training, counts: Mapping[Count, float], gradient_sigma: float
-) -> Plan:
-    releases = [
-        Release(statistic=count.statistic, bound=count.bound, noise_multiplier=sigma)
-        for count, sigma in counts.items()
-    ]
-    gradients = Release(
-        statistic="gradients",
-        bound=training.clip,
-        noise_multiplier=gradient_sigma,
-        sampling_rate=training.sampling_rate,
-        steps=training.rounds * training.local_steps,
-    )
-    return validate(
-        Plan,
-        {
-            "noise": privacy.noise,
-            "colluders": privacy.colluders,
-            "delta": privacy.delta,
-            "held_back": training.held_back,
-            "local_steps": training.local_steps,
-            "releases": (*releases, gradients),
-        },
-    )
 
 
 def _find_least_noise(excess: Callable[[float], float], *, guess: float) -> float:

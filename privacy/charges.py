@@ -6,7 +6,6 @@ arXiv 2210.17520). Turning a sampled plan into a μ is our own derivation.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -17,8 +16,8 @@ from ..study.frozen import Frozen
 from ..study.guarantee import format_epsilon
 from ..study.schema import Delta
 from ..study.validation import validate
-from .accounting import exact_mu, gaussian_epsilon, plan_epsilon, privacy_loss
-from .plan import Mechanism, Plan
+from .accounting import Exposure, exact_mu, gaussian_epsilon, plan_epsilon, privacy_loss
+from .plan import Plan
 
 _SLACK = 1e-3  # of the policy's delta, for each sampled plan
 _GRID = 8000
@@ -68,15 +67,15 @@ def state_cost(plan: Plan, *, delta: float) -> Cost:
 @lru_cache(maxsize=64)
 def charge_plan(plan: Plan, *, delta: float) -> Charge:
     """Return the plan's charge under a policy with this `delta`. It is exact if unsampled."""
-    parts = [_charge(releases, delta * _SLACK) for releases in plan.by_part]
+    parts = [_charge([(r, 1) for r in part], delta * _SLACK) for part in plan.by_part]
     return Charge(max(part.mu_squared for part in parts), max(part.slack for part in parts))
 
 
-def _charge(mechanisms: Sequence[Mechanism], slack: float) -> Charge:
+def _charge(exposure: Exposure, slack: float) -> Charge:
     """Find the least μ with δ(ε) ≤ slack + (1 − slack) δ_μ(ε) for every ε ≥ 0."""
-    if (mu := exact_mu(mechanisms)) is not None:
+    if (mu := exact_mu(exposure)) is not None:
         return Charge(mu**2)
-    loss = privacy_loss(mechanisms, delta=slack)
+    loss = privacy_loss(exposure, delta=slack)
     if not math.isfinite(reach := loss.get_epsilon_for_delta(slack)):
         return Charge(math.inf)
     # Past `reach` the slack covers everything. Before it both curves fall, so it is enough that

@@ -46,3 +46,10 @@ def count_words(grouping: Grouping, mentions: csr_array) -> RowSum:
     shape = (len(grouping), len(records))
     by_patient = csr_array((np.ones(len(records)), records, grouping.starts), shape)
     return RowSum(by_patient @ mentions.astype(bool))
+
+
+def average_records(by_record: csr_array, owners: Indices) -> RowSum:
+    """Give each patient the mean of their records' rows."""
+    sizes, records = np.bincount(owners), np.arange(len(owners))
+    means = csr_array((1 / sizes[owners], (owners, records)), (len(sizes), len(owners)))
+    return RowSum(means @ by_record)

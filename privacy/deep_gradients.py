@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from ..models.corpus import Corpus
-from ..models.deep import RECORDS_AT_ONCE, DeepCoder, Reader
+from ..models.deep import DeepCoder, Reader, is_out_of_memory
 from ..models.layers import Dropout
-from ..models.scores import cross_entropy
+from ..models.scores import total_loss
 from ..models.weights import trainable
 from ..records.patients import Indices, Patients
 from .clipping import clip_factors
 from .noise import Vector
 from .pieces import Gradient, Total, add, measure, merge_rows
+
+RECORDS_AT_ONCE = 1024
 
 _logger = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ class DeepGradients:
             try:
                 return self._sum(patients, bound).cpu().numpy()
             except Exception as error:
-                if not _is_out_of_memory(error) or self.records_at_once == 1:
+                if not is_out_of_memory(error) or self.records_at_once == 1:
                     raise
             self.records_at_once = max(1, self.records_at_once // 4)
             _logger.warning(f"Memory ran out. Now reading {self.records_at_once} records at once.")
@@ -70,18 +72,12 @@ class DeepGradients:
         try:
             vector, complete = read(record, self._dropout)
             scores = self.model.classify(vector[None])
-            loss = cross_entropy(scores, self._labels[record : record + 1])
+            loss = total_loss(scores, self._labels[record : record + 1])
             return complete(torch.autograd.grad(loss, self._parameters, allow_unused=True))
         except Exception as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             if self.fault is None:
                 _logger.error(f"The model cannot read some records, which count as zero: {error}")
             self.fault = error.with_traceback(None)
             return [None] * len(self._parameters)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
-        error
-    )

@@ -78,6 +78,8 @@ class LinearGradients:
         scores, context = model.read(batch)
         by_task = [s.residuals(labels) for s, labels in zip(scores, block.labels.T, strict=True)]
         own = [task[:, :size] for task, size in zip(by_task, model.sizes, strict=True)]
+        if model.penalties is not None:
+            own += [task[:, -1:] for task in by_task]
         residuals = torch.cat(own, dim=1).mul_(block.shares)
         fits = [
             (task.gather(1, matched.columns)[..., None] * matched.evidence).sum(dim=1)
@@ -104,7 +106,8 @@ class LinearGradients:
         words = block.transposed @ residuals
         words.addr_(self.model.common, block.batch.along @ residuals, alpha=-1)
         pieces = words.mul_(self.model.word_scales), context.T @ residuals, evidence.sum(dim=0)
-        return torch.cat([piece.flatten() for piece in pieces])
+        of_penalties = residuals.new_zeros(residuals.shape[1] - sum(self.model.sizes))
+        return torch.cat([of_penalties, *(piece.flatten() for piece in pieces)])
 
     def _divide(self, patients: Indices) -> Iterator[Indices]:
         sizes = self._patients.grouping.sizes[patients]

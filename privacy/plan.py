@@ -12,7 +12,9 @@ from pydantic import Field, field_validator, model_validator
 from ..study.frozen import Frozen
 from ..study.schema import MAX_STEPS, Bound, Delta, HeldBack, Noise, SamplingRate
 
-Statistic = Literal["patients", "labels", "words", "gradients"]
+Statistic = Literal["patients", "labels", "words", "gradients", "retained", "quality"]
+COUNTS = "patients", "labels", "words"
+"""These come first, and once. The others are taken at weights that come with the request."""
 Part = Literal["training", "held_back"]
 
 MIN_NOISE_MULTIPLIER = 0.1
@@ -78,6 +80,11 @@ class Plan(Frozen):
     def by_part(self) -> list[list[Release]]:
         parts = dict.fromkeys(release.part for release in self.releases)
         return [[release for release in self.releases if release.part == part] for part in parts]
+
+    @property
+    def training_rounds(self) -> int:
+        gradients = self.by_statistic.get("gradients")
+        return self.rounds(gradients) if gradients else 0
 
     def steps_a_round(self, release: Release) -> int:
         return self.local_steps if release.statistic == "gradients" else 1

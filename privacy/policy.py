@@ -18,7 +18,7 @@ class Refusal(StrEnum):
     BUDGET = "the study would take it past its limit on epsilon"
     CENTRAL_NOISE = "it does not trust the coordinator to add the noise"
     COLLUDERS = "the plan allows for fewer colluders than it requires"
-    HELD_BACK = "the plan trains on patients whom it says it holds back"
+    HELD_BACK = "the plan trains on patients whom it holds back, or evaluates on others"
     ROSTER = "the roster is forged, leaves it out, or is not one that it approved"
     COLUMNS = "it has no data set with the study's name and columns"
     REHEARSAL = "the study did not run when rehearsed on generated records"
@@ -56,7 +56,7 @@ class Policy(Frozen):
             raise Refused(Refusal.CENTRAL_NOISE)
         if plan.noise == "shared" and plan.colluders < self.colluders:
             raise Refused(Refusal.COLLUDERS)
-        if any(release.part != "training" for release in plan.releases):
+        if any((r.part == "held_back") != (r.statistic == "quality") for r in plan.releases):
             raise Refused(Refusal.HELD_BACK)
         charge = charge_plan(plan, delta=self.delta)
         for account in (Charge(), *spent):

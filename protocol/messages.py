@@ -129,6 +129,8 @@ class Ending(Request):
     KIND = "query.end"
 
     outcome: Literal["finished", "failed", "cancelled"]
+    model: str | None = None
+    """Its `model.json`, with the weights' file beside it. It goes only to one that lacks it."""
 
 
 class Challenge(Frozen):

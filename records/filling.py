@@ -3,9 +3,10 @@
 import gzip
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 import lxml.etree as etree
 import polars as pl
@@ -23,12 +24,38 @@ _ITEMS = {
     "icd-o-3-behavior": "behaviorCodeIcdO3",
     "naaccr-laterality": "laterality",
 }
+_OURS = "urn:epsilo:coding:1"
+_REVIEW = f"{{{_OURS}}}Review"  # an extension, which the standard allows after a tumor's items
 
 _logger = logging.getLogger(__name__)
 
 
-def choose_items(study: StudyFile, mapping: Mapping, out: Path) -> dict[str, pl.Expr]:
-    """Return the items that a study's tasks fill, each as made from a table of predicted codes."""
+class Filling(NamedTuple):
+    """What one tumor is given."""
+
+    items: dict[str, str | None]
+    review: frozenset[str] = frozenset()
+    """Those of the items that a registrar must check."""
+
+
+def describe_tumors(
+    study: StudyFile, mapping: Mapping, out: Path, only_auto: bool
+) -> Callable[[pl.DataFrame], Iterator[Filling]]:
+    """Return a function from a table of predictions to what each of its tumors is given."""
+    items = _choose_items(study, mapping, out)
+
+    def describe(coded: pl.DataFrame) -> Iterator[Filling]:
+        values = coded.select(**{item: codes for item, (_, codes) in items.items()})
+        statuses = coded.select(**{item: f"{task}_status" for item, (task, _) in items.items()})
+        for own, status in zip(*(t.iter_rows(named=True) for t in (values, statuses)), strict=True):
+            review = frozenset(item for item in items if status[item] != "auto")
+            yield Filling(own | dict.fromkeys(review if only_auto else ()), review)
+
+    return describe
+
+
+def _choose_items(study: StudyFile, mapping: Mapping, out: Path) -> dict[str, tuple[str, pl.Expr]]:
+    """Return the items that a study's tasks fill, each with its task and how it is spelled."""
     items, unwritten = {}, []
     for name, task in study.tasks.items():
         item, codes = mapping.own_names(study.label_columns[name])[0], pl.col(name)
@@ -36,7 +63,7 @@ def choose_items(study: StudyFile, mapping: Mapping, out: Path) -> dict[str, pl.
             item, codes = _ITEMS.get(task.codes, ""), codes.str.replace(".", "", literal=True)
         printable = all(code.isprintable() for code in task.code_list.codes)
         if re.fullmatch("[a-z][A-Za-z0-9]*", item) and printable and item not in items:
-            items[item] = codes
+            items[item] = name, codes
         elif task.codes != "icd-o-3-site":  # the subsite holds it
             unwritten.append(name)
     if not items:
@@ -46,9 +73,7 @@ def choose_items(study: StudyFile, mapping: Mapping, out: Path) -> dict[str, pl.
     return items
 
 
-def fill_items(
-    source: Path, out: Path, tumors: Iterable[dict[str, str | None]], *, replace: bool
-) -> int:
+def fill_items(source: Path, out: Path, tumors: Iterable[Filling], *, replace: bool) -> int:
     """Give each tumor, in order, its items. Return how many already had a value, which stays.
 
     With `replace`, none stays. Everything else is copied: comments, extensions and indentation.
@@ -77,10 +102,11 @@ def fill_items(
     return kept
 
 
-def _fill(tumor: Element, root: Element, values: dict[str, str | None], replace: bool) -> int:
+def _fill(tumor: Element, root: Element, filling: Filling, replace: bool) -> int:
     items, kept = select(tumor, root, "Item"), 0
     by_key = {item_key(item): item for item in items}
-    for name, value in values.items():
+    doubtful = []
+    for name, value in filling.items.items():
         if value is None:
             continue
         if (item := by_key.get(column_key(name))) is None:
@@ -90,6 +116,10 @@ def _fill(tumor: Element, root: Element, values: dict[str, str | None], replace:
         else:
             del item[:]
             item.text = value
+            doubtful += [name] if name in filling.review else []
+    if doubtful:
+        note = etree.SubElement(tumor, _REVIEW, items=" ".join(doubtful), nsmap={"epsilo": _OURS})
+        note.tail, note.getprevious().tail = note.getprevious().tail, items[0].tail
     return kept
 
 

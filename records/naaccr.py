@@ -23,6 +23,8 @@ _ITEMS = {
     "tumor": "tumorRecordNumber",
     "date": "dateOfDiagnosis",
     "age": "ageAtDiagnosis",
+    "race": "race1",
+    "registry": "registryId",
     "text": "textDxProcPath",
     "site": "primarySite",
     "subsite": "primarySite",

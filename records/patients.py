@@ -13,6 +13,8 @@ Indices = NDArray[np.int64]
 
 MISSING = -1
 UNREADABLE = -2
+INAPPLICABLE = -3
+"""A screening task has found the record negative, so it has no code."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Patients:
     grouping: Grouping
     texts: Texts
     labels: Indices
-    """[records, tasks]: a position in the task's code list, `MISSING` or `UNREADABLE`."""
+    """[records, tasks]: a position in the task's code list, or one of the three numbers above."""
 
     def select(self, records: Indices) -> "Patients":
         """Return only `records`."""

@@ -1,8 +1,9 @@
 """Reads reports as a study describes them."""
 
 import itertools
+import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,15 +14,19 @@ import polars as pl
 from ..study.codes import UnreadableCode, recoder
 from ..study.names import column_key
 from ..study.pieces import Rejection
-from ..study.schema import StudyFile, Task
+from ..study.relations import find_screen
+from ..study.schema import Filter, StudyFile, Task
 from .filters import meets
-from .intake import DIGEST, MARKS, PART, PATIENT, RECORD, VERSION, Intake, digest, reject
-from .patients import MISSING, UNREADABLE, Indices, Patients, group_by_patient
-from .sources import Files, as_source
+from .identifiers import normalise
+from .intake import DIGEST, FILE, MARKS, PART, PATIENT, RECORD, ROW, VERSION, Intake, digest, reject
+from .patients import INAPPLICABLE, MISSING, UNREADABLE, Indices, Patients, group_by_patient
+from .sources import Files, Source, as_source
 from .texts import Spool, SpooledTexts
 
 _SPAN, _LENGTH = "the span", "the length"
 _NO_TEXT = "holds no text, so the record is left out"
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,14 @@ class Reading:
     """How many records are not used, by cause."""
     patients_read: int
     """With those who have no record left."""
+
+    def warn_of_unused(self, source: Source) -> None:
+        if self.rejected:
+            _logger.warning(
+                f"{source}: {len(self.rejected):,} values are not used; `epsilo check` lists them. "
+                f"The first is at {self.rejected[0]}."
+            )
+        source.warn_of_skipped()
 
 
 def read_records(
@@ -57,6 +70,28 @@ def read_records(
         others=reading.others.select(n for n in others if column_key(n) in intake.columns),
         left_out=dict(intake.left_out) | reading.left_out,
     )
+
+
+def read_loosely(files: Files, study: StudyFile) -> Patients:
+    """Read every report, with what labels it has. One that names no patient is its own."""
+    source, data = as_source(files), study.data
+    optional = [data.patient, *study.label_columns.values()]
+
+    def mark() -> Iterator[pl.DataFrame]:
+        tables = source.read([data.text], optional, training=source.linkage is not None)
+        for number, table in enumerate(tables):
+            blank = pl.repeat("", len(table.rows), eager=True)
+            named = normalise(table.columns.get_column(data.patient, default=blank))
+            own = f"{number} " + pl.int_range(len(blank), eager=True).cast(pl.String)
+            marks = {PATIENT: named.zip_with(named != "", own), RECORD: blank, ROW: table.rows}
+            marks |= {VERSION: pl.lit(None, pl.String), FILE: pl.lit(table.name)}
+            columns = table.columns.rename(column_key)
+            yield columns.with_columns(pl.lit(0, pl.Int64).alias(PART), **marks)
+
+    unfiltered = study.model_copy(update={"data": data.model_copy(update={"filter": Filter()})})
+    reading = group_records(mark(), unfiltered)
+    reading.warn_of_unused(source)
+    return reading.patients
 
 
 def group_records(
@@ -100,7 +135,7 @@ def group_records(
     records = keep(~blank, "no_text")
 
     texts = SpooledTexts(spool, records[_SPAN].to_numpy())
-    patients, order = group_by_patient(records[PATIENT], texts, np.stack(labels, axis=1))
+    patients, order = group_by_patient(records[PATIENT], texts, _screen(study, labels))
     return Reading(
         patients,
         list(dict.fromkeys(rejected)),
@@ -109,6 +144,17 @@ def group_records(
         dict(+left_out),
         patients_read,
     )
+
+
+def _screen(study: StudyFile, by_task: list[Indices]) -> Indices:
+    """Return [records, tasks], in which only a record that screens positive has other labels."""
+    labels = np.stack(by_task, axis=1)
+    if screen := find_screen(study):
+        verdicts = by_task[screen.task]
+        otherwise = np.where(verdicts >= 0, INAPPLICABLE, MISSING)
+        labels = np.where((verdicts == screen.positive)[:, None], labels, otherwise[:, None])
+        labels[:, screen.task] = verdicts
+    return labels
 
 
 def _set_texts_aside(

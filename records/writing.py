@@ -1,5 +1,6 @@
 """Writes files so that nothing is lost, half written or taken for a formula."""
 
+import itertools
 import os
 import re
 import secrets
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, BinaryIO
 
 import polars as pl
 import polars.selectors as cs
@@ -60,8 +62,10 @@ def _sync_names(folder: Path) -> None:
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """Yield a hidden folder in which to gather files. Whatever is left of it is deleted."""
-    with _explained(parent), TemporaryDirectory(prefix=".", dir=parent) as folder:
-        yield Path(folder)
+    with _explained(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".", dir=parent) as folder:
+            yield Path(folder)
 
 
 def require_table_name(path: Path) -> None:
@@ -75,13 +79,22 @@ def write_table(pieces: Iterable[pl.DataFrame], path: Path) -> None:
     with replacing(path) as draft, draft.open("wb") as file:
         match path.suffix.lower():
             case ".parquet":
-                pl.concat(pieces).write_parquet(file)
+                _write_parquet((piece.to_arrow() for piece in pieces), file)
             case ".xlsx":
                 write_workbook(pl.concat(pieces), file, path)
             case suffix:
                 separator = "\t" if suffix == ".tsv" else ","
                 for number, piece in enumerate(pieces):
                     _disarm(piece).write_csv(file, include_header=number == 0, separator=separator)
+
+
+def _write_parquet(pieces: Iterator[Any], file: BinaryIO) -> None:
+    from pyarrow.parquet import ParquetWriter
+
+    first = next(pieces)
+    with ParquetWriter(file, first.schema, compression="zstd") as writer:
+        for piece in itertools.chain([first], pieces):
+            writer.write_table(piece)
 
 
 def _disarm(table: pl.DataFrame) -> pl.DataFrame:

@@ -1,14 +1,17 @@
-"""The Flower `ServerApp`: approval, counts, then rounds of training."""
+"""The Flower `ServerApp`: approval, counts, rounds of training, and the evaluation."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..models.blueprint import Noised
-from ..protocol.flower import Context, Grid, ServerApp
+from ..evaluation.histograms import Layout
+from ..models.blueprint import Blueprint, Noised
+from ..privacy.plan import Statistic
+from ..protocol.flower import Array, Context, Grid, ServerApp
 from ..protocol.identity import digest
 from ..protocol.messages import Ending, Round, to_array
 from ..records.words import BUCKETS
+from . import penalties
 from .descent import Descent, advance, begin
 from .federation import Federation, too_few
 from .job import Cancelled, Job, StudyFailed
@@ -47,13 +50,12 @@ def _conduct(federation: Federation, job: Job) -> None:
             descent = _count(federation, job)
             job.journal.save(descent)
         federation.recall(_recallable(descent, set(descent.misses)))
-        plan = job.proposal.plan
-        while descent.round < plan.rounds(plan.by_statistic["gradients"]):
-            descent = _train(federation, job, descent)
+        while descent.round < job.proposal.plan.training_rounds:
+            descent = _train(federation, job, _adjust(federation, job, descent))
             job.journal.save(descent)
-        if descent.lost == descent.round:
+        if descent.lost == descent.round > 0:
             raise StudyFailed("Every round was lost, so the model is untrained.")
-        job.journal.finish(descent)
+        job.journal.finish(descent, _evaluate(federation, job, descent))
 
 
 def _count(federation: Federation, job: Job) -> Descent:
@@ -69,24 +71,57 @@ def _count(federation: Federation, job: Job) -> Descent:
             if outcome.total is None:
                 raise too_few(outcome.failed)
             counts[statistic] = outcome.total
-    return begin(job.design(counts), counts["patients"], proposal.plan, job.training, roster)
+    return begin(job.design(counts), counts, proposal.plan, job.training, roster)
 
 
-def _train(federation: Federation, job: Job, descent: Descent) -> Descent:
-    """Run one round. Its request follows from `descent` alone, so a restart repeats it exactly."""
-    proposal = job.proposal
+def _ask(job: Job, descent: Descent, statistic: Statistic, number: int) -> tuple[Round, Array]:
+    """A request follows from `descent` alone, so a restart repeats it exactly."""
     weights = to_array(descent.weights)
     round = Round(
-        proposal=proposal.digest,
-        statistic="gradients",
-        number=descent.round,
+        proposal=job.proposal.digest,
+        statistic=statistic,
+        number=number,
         roster=descent.roster,
         blueprint=descent.blueprint,
         weights=digest(weights.data),
         # Each registry steps as if the others' gradients were like its own.
         local_step_size=descent.step_size * len(descent.roster),
     )
-    outcome = federation.release(round, weights, size=len(descent.weights))
+    return round, weights
+
+
+def _adjust(federation: Federation, job: Job, descent: Descent) -> Descent:
+    study, number = job.proposal.study, penalties.find_due(job.proposal.plan, descent.round)
+    if study is None or number is None:
+        return descent
+    asked = _ask(job, descent, "retained", number)
+    retained = federation.release(*asked, size=2 * len(study.tasks), at=descent.round).total
+    return descent if retained is None else penalties.adjust(descent, retained, study)
+
+
+def _evaluate(federation: Federation, job: Job, descent: Descent) -> Noised | None:
+    """A model that has been paid for is kept, even if its evaluation is lost."""
+    study = job.proposal.study
+    if study is None or "quality" not in job.proposal.plan.by_statistic:
+        return None
+    size = Layout(study, Blueprint.model_validate_json(descent.blueprint)).size
+    try:
+        asked = _ask(job, descent, "quality", 0)
+        outcome = federation.release(*asked, size=size, at=descent.round)
+    except StudyFailed:
+        if descent.round:
+            return None
+        raise
+    for name, reason in outcome.failed.items():
+        job.journal.leave_out(name, reason)
+    if outcome.total is None and not descent.round:
+        raise too_few(outcome.failed)
+    return outcome.total
+
+
+def _train(federation: Federation, job: Job, descent: Descent) -> Descent:
+    proposal, asked = job.proposal, _ask(job, descent, "gradients", descent.round)
+    outcome = federation.release(*asked, size=len(descent.weights), at=descent.round)
     for name, reason in outcome.failed.items():
         job.journal.leave_out(name, reason)
     present = (set(descent.roster) - outcome.failed.keys()) | federation.returned
@@ -95,8 +130,9 @@ def _train(federation: Federation, job: Job, descent: Descent) -> Descent:
         if proposal.plan.masked or outcome.total is None:
             raise too_few(outcome.failed)
         present |= set(descent.roster)  # the others' shares stand alone, so ask them all again
+    fixed = proposal.study.abstaining_classes if proposal.study else 0
     descent = replace(
-        descent if outcome.total is None else advance(descent, outcome.total),
+        descent if outcome.total is None else advance(descent, outcome.total, fixed=fixed),
         round=descent.round + 1,
         lost=descent.lost + (outcome.total is None),
         roster=tuple(name for name in proposal.members if name in present),

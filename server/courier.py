@@ -109,6 +109,12 @@ class Courier:
             time.sleep(max(0, start + _POLL - time.monotonic()))
         return responses
 
+    def is_expecting(self) -> bool:
+        """Return whether a registry that is connected, and not faulty, has yet to answer."""
+        nodes, members = set(self._grid.get_node_ids()), self._job.proposal.members
+        known = {self._reception.node_of(members[n]) for n in self._errands.keys() - self.faulty}
+        return bool(known & nodes)
+
     def _dispatch(self) -> None:
         """Send what is due, and again what went to a registry that now has another node."""
         now, members, reception = time.monotonic(), self._job.proposal.members, self._reception

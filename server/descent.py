@@ -1,6 +1,7 @@
 """The optimiser. It runs after the sum, so all of its state comes from noised values."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -32,10 +33,24 @@ class Descent:
 
 
 def begin(
-    design: Design, patients: Noised, plan: Plan, training: Training, roster: tuple[str, ...]
+    design: Design,
+    counts: Mapping[str, Noised],
+    plan: Plan,
+    training: Training,
+    roster: tuple[str, ...],
 ) -> Descent:
     """Choose the step size: as long as stability allows, and shorter the greater the noise."""
-    release = plan.by_statistic["gradients"]
+    descent = Descent(
+        blueprint=design.blueprint,
+        step_size=0.0,
+        momentum=training.momentum,
+        weights=design.weights,
+        velocity=np.zeros_like(design.weights),
+        roster=roster,
+    )
+    if (release := plan.by_statistic.get("gradients")) is None:
+        return descent
+    patients = counts["patients"]
     # Never the size of the real batch, which is secret.
     batch = max(float(patients.values[0]), patients.deviation, 1) * release.sampling_rate
     noise = plan.total_deviation(release, registries=len(roster)) * math.sqrt(plan.rounds(release))
@@ -45,19 +60,13 @@ def begin(
         for_stability = batch * release.bound / design.pace.longest_step
         for_noise = noise / (1 - training.momentum) / design.pace.tolerated_noise
         step_size = 1 / (for_stability + for_noise)
-    return Descent(
-        blueprint=design.blueprint,
-        step_size=step_size,
-        momentum=training.momentum,
-        weights=design.weights,
-        velocity=np.zeros_like(design.weights),
-        roster=roster,
-    )
+    return replace(descent, step_size=step_size)
 
 
-def advance(descent: Descent, gradient: Noised) -> Descent:
-    """Take one step with Nesterov's momentum."""
+def advance(descent: Descent, gradient: Noised, *, fixed: int = 0) -> Descent:
+    """Take one step with Nesterov's momentum. The first `fixed` weights are not trained."""
     step = np.multiply(gradient.values, descent.step_size, dtype=np.float32)
+    step[:fixed] = 0
     velocity = np.multiply(descent.velocity, descent.momentum)
     velocity += step
     torch.from_numpy(step).add_(torch.from_numpy(velocity), alpha=descent.momentum)

@@ -3,14 +3,17 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from ..models.blueprint import Noised
 from ..privacy.aggregation import aggregate
 from ..privacy.noise import Lattice
+from ..privacy.plan import COUNTS
 from ..privacy.policy import Refusal
 from ..protocol.flower import Array, Grid
+from ..protocol.frames import MAX_REQUEST_ARRAY
 from ..protocol.messages import Ending, Inquiry, Round, to_array
 from .courier import Courier, Response
 from .job import Job, Progress, StudyFailed
@@ -73,16 +76,16 @@ class Federation:
     def recall(self, names: set[str]) -> None:
         self._courier.send(names, self._inquiry)
 
-    def release(self, round: Round, weights: Array | None, *, size: int) -> Outcome:
-        """Ask for one release of `size` coordinates, and add up the shares."""
+    def release(self, round: Round, weights: Array | None, *, size: int, at: int = 0) -> Outcome:
+        """Ask for a release of `size` coordinates after `at` rounds, and add up the shares."""
         plan = self._proposal.plan
         release = plan.by_statistic[round.statistic]
         lattice = Lattice.of(plan, release, registries=len(round.roster))
-        responses = self._gather(round, weights)
+        responses = self._gather(round, weights, at)
         shares, failed = [], {}
         for name in round.roster:
             response = responses.get(name, Response("it missed the deadline"))
-            if response.verdict == Refusal.ROUND_USED and round.statistic == "gradients":
+            if response.verdict == Refusal.ROUND_USED and round.statistic not in COUNTS:
                 continue  # we have gone back in time, through no fault of theirs
             if response.verdict != "yes":
                 failed[name] = response.verdict
@@ -101,9 +104,9 @@ class Federation:
             aggregate(shares, plan=plan, release=release, lattice=lattice, keys=keys), failed
         )
 
-    def _gather(self, round: Round, weights: Array | None) -> dict[str, Response]:
+    def _gather(self, round: Round, weights: Array | None, at: int) -> dict[str, Response]:
         # A masked count is planned once, so there is no second try without a latecomer.
-        once = self._proposal.plan.masked and round.statistic != "gradients"
+        once = self._proposal.plan.masked and round.statistic in COUNTS
         enough = len(round.roster) if once else self._proposal.quorum
         deadline = time.monotonic() + self._job.deadline
         responses: dict[str, Response] = {}
@@ -114,7 +117,7 @@ class Federation:
                 raise too_few({n: r.verdict for n, r in responses.items() if r.verdict != "yes"})
             if time.monotonic() > deadline and willing >= enough:
                 break
-            self._report(round.number, awaited)
+            self._report(at, awaited)
             for name, response in self._courier.collect().items():
                 if name in round.roster:
                     responses[name] = response
@@ -123,9 +126,28 @@ class Federation:
         return responses
 
     def announce(self, ending: Ending) -> bool:
-        """Say that the study is over, so that registries close it. Return whether all heard."""
-        awaited, deadline = set(self._proposal.members), time.monotonic() + _FAREWELL
+        """Say that the study is over, and deliver its model. Return whether all heard."""
+        awaited, start = set(self._proposal.members), time.monotonic()
+        unserved = set(awaited)
         self._courier.send(awaited, ending)
-        while awaited and time.monotonic() < deadline:
-            awaited -= self._courier.collect().keys()
+        while awaited:
+            waited = time.monotonic() - start
+            if waited > _FAREWELL:  # after that, wait only for those who are there but busy
+                self._job.journal.heed()
+                if waited > self._job.deadline or not self._courier.is_expecting():
+                    break
+            for name, response in self._courier.collect().items():
+                if response.verdict == "pending" and name in unserved and self._model:
+                    unserved.remove(name)
+                    record, weights = self._model
+                    self._courier.send([name], ending.model_copy(update={"model": record}), weights)
+                else:
+                    awaited.discard(name)
         return not awaited
+
+    @cached_property
+    def _model(self) -> tuple[str, Array] | None:
+        packed = self._job.journal.model()
+        if packed is None or len(packed.weights) > MAX_REQUEST_ARRAY:
+            return None
+        return packed.record.decode(), to_array(np.frombuffer(packed.weights, np.uint8))

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from ..models.blueprint import Noised
 from ..models.design import Design
+from ..models.saved import Packed
 from ..privacy.randomness import Keys, system_key
 from ..protocol.messages import Proposal, Reply, Request
 from ..study.errors import EpsiloError
@@ -53,7 +54,13 @@ class Journal(Protocol):
     def report(self, progress: Progress) -> None:
         """Called whenever the study waits. It may raise `Cancelled`."""
 
-    def finish(self, descent: Descent) -> None: ...
+    def heed(self) -> None:
+        """Called in a wait after the study is over. It may raise whatever stops the service."""
+
+    def finish(self, descent: Descent, quality: Noised | None) -> None: ...
+
+    def model(self) -> Packed | None:
+        """Return a finished study's, for the registries."""
 
     def fail(self, failure: StudyFailed) -> None: ...
 

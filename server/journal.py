@@ -10,12 +10,12 @@ from contextlib import contextmanager
 import safetensors
 import safetensors.numpy
 
+from ..evaluation.assessment import complete_model
 from ..models.blueprint import Noised
-from ..models.card import Provenance
 from ..models.design import Design, design_coder
 from ..models.inheritance import inherit
-from ..models.saved import assemble_model
-from ..privacy.accounting import state_guarantee
+from ..models.saved import Packed, read_packed
+from ..privacy.accounting import state_provenance
 from ..protocol.messages import Proposal, Reply, Request, Round
 from ..records.writing import replacing
 from ..study.coders import has_frozen_weights
@@ -144,8 +144,7 @@ class DurableJournal:
 
     def report(self, progress: Progress) -> None:
         database = self._home.database
-        if self._stopping.is_set():
-            raise Interrupted
+        self.heed()
         if self.state() not in studies.OPEN:
             raise Cancelled
         last, when = self._reported
@@ -154,18 +153,29 @@ class DurableJournal:
             database.run(update, progress.round, json.dumps(progress.awaited), self._digest)
             self._reported = progress, time.monotonic()
 
-    def finish(self, descent: Descent) -> None:
-        provenance = Provenance(
+    def heed(self) -> None:
+        if self._stopping.is_set():
+            raise Interrupted
+
+    def model(self) -> Packed | None:
+        return read_packed(self._folder / "model") if self.state() == "finished" else None
+
+    def finish(self, descent: Descent, quality: Noised | None) -> None:
+        proposal = self._proposal
+        provenance = state_provenance(
+            proposal.plan,
             kind="federated",
-            guarantee=state_guarantee(self._proposal.plan),
-            registries=tuple(self._proposal.members),
+            registries={member.name: member.fingerprint for member in proposal.roster},
             ancestors=self._inheritance.ancestors if self._inheritance else (),
         )
-        model = assemble_model(self._study, descent.blueprint, descent.weights, provenance)
-        if not (folder := self._folder / "model").exists():
+        model = complete_model(self._study, descent.blueprint, descent.weights, provenance, quality)
+        if not (folder := self._folder / "model").exists():  # or a kill came just after
             model.save(folder)
+        sha256 = read_packed(folder).sha256
         detail = f"{descent.lost} of {descent.round} rounds were lost." if descent.lost else ""
-        studies.close(self._home, self._digest, "finished", detail, model=model.sha256)
+        if quality is None and "quality" in proposal.plan.by_statistic:
+            detail += " The evaluation was lost, so the model codes nothing automatically."
+        studies.close(self._home, self._digest, "finished", detail.strip(), model=sha256)
         self._checkpoint.unlink()
         _logger.info(f"{self._study.name} has finished.")
 

@@ -19,6 +19,8 @@ from .home import CoordinatorHome
 from .members import enrolled
 from .studies import OPEN, PUBLIC_WEIGHTS, list_studies, study_folder
 
+_LARGEST = MAX_REQUEST_BODY // 2  # it comes back inside the finished model, with more
+
 
 def submit(home: CoordinatorHome, study: Study | str | Path, *, by: str | None = None) -> Proposal:
     """Queue a study. The service proposes it to its registries, now or when it next runs."""
@@ -44,8 +46,8 @@ def submit(home: CoordinatorHome, study: Study | str | Path, *, by: str | None =
         quorum=study.federation.min_registries or len(roster),
         study=sent,
     )
-    if len(text := proposal.model_dump_json().encode()) > MAX_REQUEST_BODY - 2**16:
-        raise EpsiloError(f"With its attachments, a study has at most {MAX_REQUEST_BODY:,} bytes.")
+    if len(text := proposal.model_dump_json().encode()) > _LARGEST:
+        raise EpsiloError(f"With its attachments, a study has at most {_LARGEST:,} bytes.")
     with home.database.transaction():
         if any(other.name == study.name and other.state in OPEN for other in list_studies(home)):
             raise EpsiloError(f"{study.name} is already under way. Cancel it, or rename this one.")

@@ -68,6 +68,8 @@ def simulate(
     settings = validate(Settings, given | {"seed": seed, "baselines": baselines})
     privacy = validate(Privacy, {"epsilon": 1, "delta": delta})
     schedule = validate(Training, {"held_back": 0, "clip": 1.0} | training)
+    if not schedule.rounds:
+        raise EpsiloError("rounds: Give 1 or more.")
     if isinstance(make_model, nn.Module):
         raise EpsiloError("Give a function that makes the model, so that each run starts afresh.")
     chosen = choose_device(device)
@@ -112,6 +114,9 @@ class _Examples:
 
     def gradients(self, blueprint: str, keys: Keys) -> RecordGradients:
         return self.source
+
+    def appraise(self, statistic: Statistic, blueprint: str, keys: Keys) -> ClippedSum:
+        raise ValueError("Only a study's coder is evaluated privately")
 
 
 class _ModuleExperiment:
@@ -164,9 +169,13 @@ class _ModuleExperiment:
         return model.eval()
 
     @torch.no_grad()
-    def score(self, trained: Trained, *, private: bool) -> list[Row]:
+    def conclude(
+        self, trained: Trained, plan: Plan, folder: Path | None, *, adapt: bool
+    ) -> list[Row]:
         """Give the mean loss, and accuracy too if the model scores classes."""
         model, losses, pairs = self._load(trained), [], []
+        if folder is not None:
+            _save(model, folder)
         for records in self._test_batches:
             inputs, targets = collate(self._task.test, records, model)
             losses.append(self._task.loss(outputs := model(inputs), targets))
@@ -176,13 +185,12 @@ class _ModuleExperiment:
         loss = torch.cat(losses).mean().item()
         return [{"registry": None, "task": "target", **agreement, "loss": loss}]
 
-    def save(self, trained: Trained, plan: Plan, folder: Path) -> None:
-        note = {"guarantee": "none: the noise of a simulation follows from a seed"}
-        with replacing(folder) as draft:
-            draft.mkdir()
-            safetensors.torch.save_model(
-                self._load(trained), str(draft / "model.safetensors"), note
-            )
+
+def _save(model: nn.Module, folder: Path) -> None:
+    note = {"guarantee": "none: the noise of a simulation follows from a seed"}
+    with replacing(folder) as draft:
+        draft.mkdir()
+        safetensors.torch.save_model(model, str(draft / "model.safetensors"), note)
 
 
 def _classifies(outputs: object, targets: object) -> bool:

@@ -13,23 +13,27 @@ if TYPE_CHECKING:
     from .results import Results
 
 TITLES = {"accuracy": "Accuracy", "macro_f1": "Macro-F1", "loss": "Loss"}
+TITLES["coverage"] = "Coverage at the target"
+TITLES["record_coverage"] = "Coverage, all tasks together"
 
 _STYLES = {"shared": ("#0072b2", "o"), "local": ("#d55e00", "s"), "central": ("#009e73", "^")}
 
 
-def plot_tradeoff(results: "Results", task: str | None) -> Figure:
+def plot_tradeoff(results: "Results", task: str | None, metrics: list[str]) -> Figure:
     runs, baselines = results.runs, results.baselines
     if task is not None:
         if task not in runs["task"]:
             raise EpsiloError(f"No task is named {task!r}. {suggest(task, runs['task'].unique())}")
         runs = runs.filter(task=task)
         baselines = baselines.filter(task=task) if len(baselines) else baselines
-    figure = Figure(figsize=(4.6 * len(results.metrics), 3.5), layout="constrained")
-    panels = figure.subplots(ncols=len(results.metrics), squeeze=False)[0]
-    for axes, metric in zip(panels, results.metrics, strict=True):
+    figure = Figure(figsize=(min(4.6 * len(metrics), 10.5), 3.5), layout="constrained")
+    panels = figure.subplots(ncols=len(metrics), squeeze=False)[0]
+    for axes, metric in zip(panels, metrics, strict=True):
         _draw_runs(axes, runs, metric)
         if len(baselines):
             _draw_baselines(axes, baselines, metric)
+        if metric.endswith("coverage"):
+            axes.set_ylim(-0.02, 1.02)
         axes.set_title(TITLES[metric], loc="left", fontsize=11)
         axes.set_xlabel("ε (smaller is more private)")
         axes.spines[["top", "right"]].set_visible(False)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import jinja2
 import polars as pl
 
+from ..models.quality import TOGETHER
 from ..privacy.accounting import state_guarantee
 from ..study.guarantee import WHO_ADDS_NOISE, format_epsilon
 from .plots import TITLES
@@ -34,6 +35,10 @@ def render_report(results: "Results") -> str:
         references=_average_baselines(results),
         overall=_draw(results, None),
         tasks={task: _draw(results, task) for task in tasks} if len(tasks) > 1 else {},
+        together=results.abstention
+        and len(tasks) > 1
+        and _draw(results, None, ["record_coverage"]),
+        automatic=_tabulate_coverage(results) if results.abstention else [],
         registries={noise: _tabulate_registries(results, noise) for noise in noises},
         guarantees=[
             (epsilon, state_guarantee(plan))
@@ -44,9 +49,11 @@ def render_report(results: "Results") -> str:
     )
 
 
-def _draw(results: "Results", task: str | None) -> str:
+def _draw(results: "Results", task: str | None, metrics: list[str] | None = None) -> str:
     image = io.BytesIO()
-    results.plot(task).savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    results.plot(task, metrics).savefig(
+        image, format="svg", metadata={"Date": None, "Creator": None}
+    )
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
@@ -55,6 +62,18 @@ def _average_baselines(results: "Results") -> list[dict]:
         return []
     groups = results.baselines.group_by("baseline", maintain_order=True)
     return groups.agg(pl.col(*results.metrics, "seconds").mean()).to_dicts()
+
+
+def _tabulate_coverage(results: "Results") -> list[dict]:
+    """Return each setting's coverage and retained accuracy, for each task and all together."""
+    rows = []
+    for (noise, epsilon), runs in results.runs.group_by("noise", "epsilon", maintain_order=True):
+        means = runs.group_by("task", maintain_order=True).agg(pl.col(pl.Float64).mean())
+        cells = {row[0]: row[1:] for row in means["task", "coverage", "retained_accuracy"].rows()}
+        if len(means) > 1:
+            cells[TOGETHER] = means["record_coverage", "record_retained_accuracy"].row(0)
+        rows.append({"noise": noise, "epsilon": epsilon, "cells": cells})
+    return rows
 
 
 def _tabulate_registries(results: "Results", noise: str) -> list[dict]:

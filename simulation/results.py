@@ -9,7 +9,7 @@ import polars as pl
 
 from ..privacy.plan import Plan
 from ..records.writing import replacing, write_table
-from ..study.schema import Noise
+from ..study.schema import Abstention, Noise
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 _RUN_COLUMNS = ("epsilon", "noise", "repeat", "task", "epsilon_spent", "seconds")
-_METRICS = ("accuracy", "macro_f1", "micro_f1", "loss")
+_METRICS = ("accuracy", "macro_f1", "micro_f1", "loss", "coverage", "retained_accuracy")
+_METRICS += "record_coverage", "record_retained_accuracy"
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +28,7 @@ class Results:
     patients: Mapping[str, int]
     """At each registry."""
     plans: Mapping[tuple[float, Noise], Plan]
+    abstention: Abstention | None = None
     run_rows: list[Row] = field(default_factory=list)
     registry_rows: list[Row] = field(default_factory=list)
     baseline_rows: list[Row] = field(default_factory=list)
@@ -66,18 +68,19 @@ class Results:
     @property
     def metrics(self) -> list[str]:
         """The figures that are plotted."""
-        return ["accuracy", "macro_f1"] if "accuracy" in self.runs.columns else ["loss"]
+        plotted = [name for name in ("accuracy", "macro_f1", "coverage") if name in self.runs]
+        return plotted or ["loss"]
 
     def summary(self) -> pl.DataFrame:
         """Return the means over tasks and repeats, for each noise mode and epsilon."""
         groups = self.runs.group_by("noise", "epsilon", maintain_order=True)
         return groups.agg(pl.col("epsilon_spent").max(), pl.col(*self.metrics, "seconds").mean())
 
-    def plot(self, task: str | None = None) -> "Figure":
+    def plot(self, task: str | None = None, metrics: list[str] | None = None) -> "Figure":
         """Return a Matplotlib figure of one task, or of the mean over tasks."""
         from .plots import plot_tradeoff
 
-        return plot_tradeoff(self, task)
+        return plot_tradeoff(self, task, metrics or self.metrics)
 
     def write_tables(self, folder: Path) -> None:
         write_table([self.runs], folder / "results.csv")

@@ -42,11 +42,14 @@ class Experiment(Protocol):
 
     def design(self, counts: Mapping[str, Noised], *, seed: int) -> Design: ...
 
-    def score(self, trained: Trained, *, private: bool) -> list[Row]:
-        """Return a row for each task: with `registry` None for all patients, then for each's."""
-        ...
+    def conclude(
+        self, trained: Trained, plan: Plan, folder: Path | None, *, adapt: bool
+    ) -> list[Row]:
+        """Save the model in `folder`, if one is given, and score it.
 
-    def save(self, trained: Trained, plan: Plan, folder: Path) -> None: ...
+        Return a row for each task: with `registry` None for all patients, then for each's own.
+        """
+        ...
 
 
 class Settings(Frozen):
@@ -101,7 +104,8 @@ def run_all(
         return trained, round(time.perf_counter() - start, 3)
 
     sizes = {name: len(holdings.grouping) for name, holdings in experiment.registries.items()}
-    results = Results(experiment.name, experiment.scored_on, sizes, plans)
+    abstention = experiment.study and experiment.study.abstention
+    results = Results(experiment.name, experiment.scored_on, sizes, plans, abstention)
     if out is not None:
         results.write_tables(out)  # claims the folder, and shows that it can be written to
     try:
@@ -111,11 +115,10 @@ def run_all(
             title = f"epsilon-{epsilon:.12g}-{noise}-{repeat}"
             seed = settings.seed * 1000 + repeat
             trained, seconds = train(title, experiment.registries, plan, seed)
-            if out is not None:
-                experiment.save(trained, plan, out / "models" / title)
+            scores = experiment.conclude(trained, plan, out and out / "models" / title, adapt=True)
             run = {"epsilon": epsilon, "noise": noise, "repeat": repeat}
             cost = {"epsilon_spent": plan_epsilon(plan), "seconds": seconds}
-            results.add_run(run, cost, experiment.score(trained, private=True))
+            results.add_run(run, cost, scores)
             if out is not None:
                 results.write_tables(out)
         for baseline, name in references:
@@ -123,7 +126,8 @@ def run_all(
             plan = experiment.plan(Privacy(epsilon=math.inf, noise="local"))
             title = f"{name} alone" if name else "pooled"
             trained, seconds = train(title, {"one": holdings}, plan, settings.seed * 1000 + 1)
-            results.add_baseline(baseline, name, seconds, experiment.score(trained, private=False))
+            scores = experiment.conclude(trained, plan, None, adapt=False)
+            results.add_baseline(baseline, name, seconds, scores)
     finally:
         if out is not None and results.run_rows:
             results.write(out)

@@ -9,16 +9,17 @@ import torch
 
 from ..client.adaptation import adapt_coder
 from ..client.holdings import Holdings, Reports
+from ..evaluation.assessment import complete_model
+from ..evaluation.choices import choose
 from ..evaluation.metrics import compare
-from ..evaluation.prediction import choose_codes
+from ..evaluation.outcomes import EVERYONE, Outcomes, Rows
 from ..models.blueprint import Noised
-from ..models.card import Provenance
 from ..models.corpus import Corpus
 from ..models.design import Design, design_coder, require_usable
 from ..models.inheritance import inherit
-from ..models.saved import assemble_coder, assemble_model
+from ..models.saved import Model
 from ..models.weights import choose_device
-from ..privacy.accounting import state_guarantee
+from ..privacy.accounting import state_provenance
 from ..privacy.calibration import plan_study
 from ..privacy.plan import Plan
 from ..records.patients import Indices, Patients
@@ -94,12 +95,7 @@ def _read(
     if column is not None and column_key(column) == column_key(study.data.patient):
         raise EpsiloError(f"{column!r} names the patients. Give the column of their registries.")
     reading = read_records(source := as_source(path), study, others=wanted, optional=not required)
-    if rejected := reading.rejected:
-        _logger.warning(
-            f"{path}: {len(rejected):,} values are not used; `epsilo check` lists them. The first "
-            f"is at {rejected[0]}."
-        )
-    source.warn_of_skipped()
+    reading.warn_of_unused(source)
     patients = reading.patients
     if not (patients.labels >= 0).any():
         raise EpsiloError(f"{path}: No record has a patient, a text and a label of the study.")
@@ -150,7 +146,7 @@ class _StudyExperiment:
             for name, records in dealt.items()
         }
         self.registries: Mapping[str, Holdings] = self._reports
-        self._labels, self._corpus = testing[0].labels, Corpus(study, testing[0].texts)
+        self._tested, self._corpus = testing[0], Corpus(study, testing[0].texts)
         by_key = {name.lower(): records for name, records in testing[1].items()}
         self._own = {name: by_key.get(name.lower(), np.empty(0, np.int64)) for name in dealt}
 
@@ -165,33 +161,51 @@ class _StudyExperiment:
             return self._inheritance.design
         return design_coder(self._study, counts, seed=seed)
 
-    def score(self, trained: Trained, *, private: bool) -> list[Row]:
-        coder = assemble_coder(self._study, trained.blueprint, trained.weights).to(self._device)
-        codes = choose_codes(coder, self._corpus)[0]
-        rows = self._compare(None, codes, np.arange(len(codes)))
+    def conclude(
+        self, trained: Trained, plan: Plan, folder: Path | None, *, adapt: bool
+    ) -> list[Row]:
+        outcomes = Outcomes.of(model := self._complete(trained, plan), self._tested, self._corpus)
+        if folder is not None:
+            model.save(folder)
+        rows = self._compare(None, outcomes, EVERYONE)
         for name, records in self._own.items():
-            own = self._compare(name, codes, records)
-            if self._adapt and private:
+            own = self._compare(name, outcomes, records)
+            if self._adapt and adapt:
                 reports = self._reports[name]
                 part = split_alike(reports.grouping, self.training.held_back)["training"]
                 adapted = adapt_coder(reports, part, trained.blueprint, trained.weights)[1]
-                better = self._compare(name, choose_codes(adapted, self._corpus)[0], records)
-                for row, other in zip(own, better, strict=True):
-                    row["adapted_accuracy"] = other["accuracy"]
+                codes = choose(adapted, self._corpus, records).codes
+                for row, *pair in zip(own, codes.T, self._tested.labels[records].T, strict=True):
+                    row["adapted_accuracy"] = compare(*pair)["accuracy"]
             rows += own
         return rows
 
-    def _compare(self, registry: str | None, codes: Indices, records: Indices) -> list[Row]:
-        return [
-            {"registry": registry, "task": task, **compare(codes[records, i], labels[records])}
-            for i, (task, labels) in enumerate(zip(self._study.tasks, self._labels.T, strict=True))
-        ]
-
-    def save(self, trained: Trained, plan: Plan, folder: Path) -> None:
-        provenance = Provenance(
+    def _complete(self, trained: Trained, plan: Plan) -> Model:
+        provenance = state_provenance(
+            plan,
             kind="simulated",
-            guarantee=state_guarantee(plan),
-            registries=tuple(self.registries),
+            registries=dict.fromkeys(self.registries),
             ancestors=self._inheritance.ancestors if self._inheritance else (),
         )
-        assemble_model(self._study, trained.blueprint, trained.weights, provenance).save(folder)
+        model = complete_model(
+            self._study, trained.blueprint, trained.weights, provenance, trained.quality
+        )
+        model.coder.to(self._device)
+        return model
+
+    def _compare(self, registry: str | None, outcomes: Outcomes, records: Rows) -> list[Row]:
+        def retain(field: int, prefix: str = "") -> Row:
+            shares = (outcomes.proportion(m, field, records) for m in ("coverage", "precision"))
+            figures = (share.hits / share.trials if share.trials else None for share in shares)
+            return dict(
+                zip((f"{prefix}coverage", f"{prefix}retained_accuracy"), figures, strict=True)
+            )
+
+        together = retain(len(outcomes.fields) - 1, "record_")
+        codes, labels = outcomes.choices.codes[records], self._tested.labels[records]
+        return [
+            {"registry": registry, "task": task, **compare(codes[:, i], labels[:, i])}
+            | retain(i)
+            | together
+            for i, task in enumerate(self._study.tasks)
+        ]

@@ -74,14 +74,15 @@ class VirtualRegistry:
     def release(self, round: Round, weights: NDArray | None) -> Share:
         return self.engagement.release(round, weights, charge=lambda share: share)
 
-    def end(self, ending: Ending) -> None:
-        pass
+    def end(self, ending: Ending, weights: NDArray | None) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
 class Trained:
     blueprint: str
     weights: Weights
+    quality: Noised | None
 
 
 @dataclass
@@ -119,8 +120,14 @@ class Notebook:
     def report(self, progress: Progress) -> None:
         pass
 
-    def finish(self, descent: Descent) -> None:
-        self.trained = Trained(descent.blueprint, descent.weights)
+    def heed(self) -> None:
+        pass
+
+    def finish(self, descent: Descent, quality: Noised | None) -> None:
+        self.trained = Trained(descent.blueprint, descent.weights, quality)
+
+    def model(self) -> None:
+        return None
 
     def fail(self, failure: StudyFailed) -> None:
         raise failure

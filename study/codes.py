@@ -130,6 +130,14 @@ def _spell_laterality(typed: str) -> str:
     raise UnreadableCode("is not a NAACCR laterality; write 0-5 or 9, or right or left")
 
 
+def _spell_answer(typed: str) -> str:
+    for answer, spellings in _ANSWERS.items():
+        if label_key(typed) in spellings:
+            return answer
+    raise UnreadableCode("is not yes or no")
+
+
+_ANSWERS = {"no": ("no", "n", "false", "0"), "yes": ("yes", "y", "true", "1")}
 # Each site, with the digits that may follow its point.
 _SUBSITE_DIGITS: dict[str, str] = {
     entry[:2]: entry[3:]
@@ -181,4 +189,5 @@ BUILT_IN: Mapping[str, CodeList] = {
         edition="25",
         wording={code: _LATERALITIES[code][0] for code in "1245"},
     ),
+    "yes-no": CodeList(tuple(_ANSWERS), _spell_answer),
 }

@@ -28,11 +28,15 @@ Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 SamplingRate = Annotated[float, Field(ge=1e-6, le=1)]
 Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
 Overlap = Annotated[int, Field(ge=1, le=5)]
-HeldBack = Annotated[float, Field(ge=0, le=0.5)]
+HeldBack = Annotated[float, Field(ge=0, le=1)]
+Target = Annotated[float, Field(ge=0.5, lt=1)]
 
 MAX_CODES = 20_000
 MAX_STEPS = 1_000_000
 MAX_REGISTRIES = 200
+
+_OUTPUTS = "_confidence", "_status", "_runners_up"
+_KEPT_NAMES = "all tasks", "record_confidence", "record_status", "model_sha256"
 
 
 def _check_changes(changes: dict[str, str]) -> dict[str, str]:
@@ -121,6 +125,8 @@ class Task(Frozen):
     descriptions: str | None = None
     recode: Changes = {}
     """Codes of another edition, and what each became."""
+    screen: Code | None = None
+    """Makes this the screening task: the others apply only to records with this label."""
 
     @field_validator("codes", mode="before")
     @classmethod
@@ -154,13 +160,23 @@ class Task(Frozen):
                 raise ValueError(f"In recode, {new[:40]!r} {error}") from None
         return self
 
+    @model_validator(mode="after")
+    def _check_screen(self) -> Self:
+        try:
+            if self.screen is not None and self.code_list.read(self.screen) is None:
+                raise UnreadableCode("is blank")
+        except UnreadableCode as error:
+            raise ValueError(f"screen, {self.screen!r:.40}, {error}") from None
+        return self
+
     @cached_property
     def code_list(self) -> CodeList:
         return BUILT_IN[self.codes] if isinstance(self.codes, str) else list_labels(self.codes)
 
 
 class Training(Frozen):
-    rounds: int = Field(default=40, ge=1, le=MAX_STEPS)
+    rounds: int = Field(default=40, ge=0, le=MAX_STEPS)
+    """With none, the study only evaluates the model that it starts from."""
     local_steps: int = Field(default=1, ge=1, le=1000)
     sampling_rate: SamplingRate = 1.0
     clip: Bound = 0.15
@@ -177,6 +193,10 @@ class Training(Frozen):
     def _limit_steps(self) -> Self:
         if self.rounds * self.local_steps > MAX_STEPS:
             raise ValueError(f"rounds times local_steps is over {MAX_STEPS:,}. Lower either")
+        if self.held_back > 0.5 and self.rounds:
+            raise ValueError("held_back is at most 0.5, unless rounds is 0. Lower it")
+        if not (self.held_back or self.rounds):
+            raise ValueError("With no rounds and nobody held back, there is nothing to do")
         return self
 
 
@@ -201,6 +221,18 @@ class Privacy(Frozen):
         return epsilon
 
 
+class Abstention(Frozen):
+    accuracy: Target = 0.98
+    """Of what is coded automatically, for each task and for all together."""
+    tasks: dict[Name, Target] = {}
+    """Other targets, for some tasks."""
+    confidence: float = Field(default=0.95, ge=0.5, le=0.999)
+    method: Literal["thresholds", "classifier"] = "thresholds"
+
+    def target(self, task: str) -> float:
+        return self.tasks.get(task, self.accuracy)
+
+
 class Federation(Frozen):
     registries: tuple[Name, ...] | None = Field(default=None, min_length=1)
     """By default, every enrolled registry."""
@@ -223,6 +255,7 @@ class StudyFile(Frozen):
     model: Model = Linear()
     training: Training = Training()
     privacy: Privacy
+    abstention: Abstention = Abstention()
     federation: Federation = Federation()
 
     @model_validator(mode="after")
@@ -236,6 +269,29 @@ class StudyFile(Frozen):
         if any(column_key(own.column) in inputs for own in self.data.filter.conditions):
             raise ValueError("data.filter reads the patient or text column. Give it another")
         return self
+
+    @model_validator(mode="after")
+    def _check_tasks(self) -> Self:
+        for name in self.abstention.tasks:
+            if name not in self.tasks:
+                raise ValueError(
+                    f"abstention.tasks: {name!r} is no task. {suggest(name, self.tasks)}"
+                )
+        if sum(task.screen is not None for task in self.tasks.values()) > 1:
+            raise ValueError("Two tasks have a screen key. Keep one")
+        if not self.training.rounds and self.model.start is None:
+            raise ValueError("With training.rounds = 0, model.start must name a model to evaluate")
+        outputs = [f"{task}{end}" for task in self.tasks for end in _OUTPUTS]
+        if taken := [name for name in self.tasks if name in (*outputs, *_KEPT_NAMES)]:
+            raise ValueError(
+                f"Predictions have their own use for the name {taken[0]!r}. Rename the task, and "
+                "give its column with the column key"
+            )
+        return self
+
+    @property
+    def abstaining_classes(self) -> int:
+        return len(self.tasks) if self.abstention.method == "classifier" else 0
 
     @property
     def label_columns(self) -> dict[str, str]:

@@ -1,22 +1,23 @@
 """Studies, patients and plans for tests."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import polars as pl
 import torch
 
 from epsilo.client.holdings import Reports
+from epsilo.evaluation.assessment import complete_model
 from epsilo.models.blueprint import Noised, draw_blueprint
-from epsilo.models.card import Provenance
-from epsilo.models.saved import assemble_model
+from epsilo.models.design import design_coder
 from epsilo.models.weights import count_weights, load_weights, read_weights
-from epsilo.privacy.accounting import state_guarantee
+from epsilo.privacy.accounting import state_provenance
 from epsilo.privacy.calibration import plan_study
 from epsilo.privacy.plan import Plan, Release
 from epsilo.records.intake import MARKS, PATIENT, RECORD, join_pieces
 from epsilo.records.reading import group_records
 from epsilo.simulation.synthetic import describe_codes, generate_reports
+from epsilo.simulation.virtual import engage, federate
 from epsilo.study.names import column_key
 from epsilo.study.schema import Study
 
@@ -121,6 +122,27 @@ def make_model(kind="linear", **tables):
     holdings = hold(make_study(model=MODELS[kind], **tables), make_reports(60))
     blueprint = exact_blueprint(holdings)
     source = gradients_at(holdings, blueprint, lambda rng, size: rng.normal(size=size))
-    guarantee = state_guarantee(plan_study(holdings.study))
-    provenance = Provenance(kind="federated", guarantee=guarantee, registries=("a", "b"))
-    return assemble_model(holdings.study, blueprint, read_weights(source.model), provenance)
+    plan, weights = plan_study(holdings.study), read_weights(source.model)
+    provenance = state_provenance(plan, kind="federated", registries={"a": "aa", "b": "bb"})
+    return complete_model(holdings.study, blueprint, weights, provenance, None)
+
+
+def simulate_study(study, reports):
+    """Return the model that one virtual registry trains."""
+    plan, design = plan_study(study), partial(design_coder, study, seed=0)
+    engagements = engage({"a": hold(study, reports)}, plan, study, 0)
+    trained = federate(engagements, study.training, design, seed=0)
+    provenance = state_provenance(plan, kind="simulated", registries={"a": None})
+    return complete_model(study, trained.blueprint, trained.weights, provenance, trained.quality)
+
+
+@cache
+def train_model():
+    """Return one that is good enough to have thresholds."""
+    study = make_study(
+        model={"words": 600},
+        training={"rounds": 15, "held_back": 0.3},
+        privacy={"epsilon": 8, "delta": 1e-5},
+        abstention={"accuracy": 0.85, "confidence": 0.9},
+    )
+    return simulate_study(study, make_reports(4000))

@@ -52,7 +52,7 @@ def run_faults(folder, *, kills, seed, registries="abc"):
         wait(federation.hub, "trial", timeout=600)
     assert all(2.999 < home.budget().epsilon_spent <= 3 for home in homes)
     payloads = list_payloads(federation)
-    assert len(payloads) == len(registries) * (10 * kills + 30 + 3)
+    assert len(payloads) == len(registries) * (10 * kills + 30 + 4)
     assert all(len(shares) == 1 for shares in payloads.values())
     return killed, len(payloads)
 

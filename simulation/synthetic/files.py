@@ -36,6 +36,9 @@ codes = "naaccr-laterality"
 [privacy]
 epsilon = 3.0
 delta = 1e-5
+
+[abstention]
+accuracy = 0.9
 """
 
 

@@ -11,6 +11,7 @@ from typer.main import get_command
 
 from epsilo.cli.main import app
 
+from builders import make_model, train_model
 from exports import hl7_message
 
 
@@ -62,7 +63,7 @@ def test_check_simulate_adapt_and_predict(epsilo):
     assert 0 < sum(checked["labels"]["site"].values()) <= checked["records"]
 
     epsilo("simulate study.toml --train reports.csv --epsilon '3, inf' --no-baselines")
-    columns = "epsilon,noise,repeat,task,epsilon_spent,seconds,accuracy,macro_f1,micro_f1\n"
+    columns = "epsilon,noise,repeat,task,epsilon_spent,seconds,accuracy,macro_f1,micro_f1,coverage,"
     assert Path("sweep/results.csv").read_text().startswith(columns)
     assert not Path("sweep/baselines.csv").exists()
 
@@ -134,3 +135,31 @@ def test_a_value_that_the_terminal_cannot_show_is_escaped(epsilo, monkeypatch):
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(shown := io.BytesIO(), "cp1252"))
     epsilo("check study.toml odd.csv")
     assert rb"'\u4e73\u817a' is not" in shown.getvalue()
+
+
+@pytest.mark.usefixtures("reports")
+def test_evaluate_gate_drift_and_service(epsilo):
+    train_model().save("model")
+    make_model().save("poor")
+    evaluation = json.loads(epsilo("evaluate model reports.csv --json"))
+    accuracy = evaluation["tasks"]["site"]["accuracy"]
+    assert 0.7 < accuracy["low"] < accuracy["value"] < accuracy["high"]
+    assert "Accuracy by sex" in epsilo("evaluate model reports.csv")
+    assert "labelled reports" in epsilo("evaluate model", status=2)
+    assert "cannot show 99.9%" in epsilo("recalibrate model reports.csv --out own --accuracy 0.999")
+
+    Path("gates.toml").write_text("[[require]]\ntasks = ['site']\nprecision = 0.8")
+    assert "PASSED" in epsilo("gate gates.toml model reports.csv --against poor")
+    assert "precision is undefined" in epsilo("gate gates.toml poor reports.csv", status=1)
+    epsilo("registry init utah --home utah --max-epsilon 8")
+    assert "No model is in service" in epsilo("evaluate current --home utah", status=2)
+    epsilo("registry promote model reports.csv --gates gates.toml --home utah")
+    assert "accuracy goes from" in epsilo("registry promote poor reports.csv --home utah", status=1)
+    epsilo(
+        "predict current reports.csv --out coded.csv --explain p.html --explain-first 2 --home utah"
+    )
+    assert pl.read_csv("coded.csv")["model_sha256"][0] == evaluation["model"]
+    assert json.loads(epsilo("drift current reports.csv reports.csv --home utah --json"))["passed"]
+    assert json.loads(epsilo("registry models --home utah --json"))[0]["in_service"]
+    assert "None is in service" in epsilo("registry rollback --home utah")
+    assert "5 signed entries" in epsilo("registry verdicts --home utah")

@@ -11,6 +11,8 @@ import pytest
 from flwr.common.serde import message_to_proto
 
 from epsilo.client import registry
+from epsilo.evaluation.histograms import Layout
+from epsilo.models.blueprint import Blueprint
 from epsilo.models.design import design_coder
 from epsilo.models.weights import count_weights
 from epsilo.privacy import gate
@@ -28,6 +30,13 @@ from federations import Consortium, add, ask, deliver, propose, round_of
 MARKER = "Qx7SECRETx7Q"
 
 
+def public_size(study, request):
+    """Return the length that the request itself gives a share. It follows from noised counts."""
+    round, weights = unpack(request.content, Round)
+    blueprint = Blueprint.model_validate_json(round.blueprint)
+    return Layout(study, blueprint).size if round.statistic == "quality" else len(weights)
+
+
 def transcript(consortium, study):
     """Return every reply of a study: its bytes, and its shape."""
     sent, shapes = [], []
@@ -42,7 +51,7 @@ def transcript(consortium, study):
             )
             size = share is not None and (
                 share.dtype,
-                len(share) if fixed else len(share) * 4 / len(unpack_raw(request.content)[1].data),
+                len(share) if fixed else len(share) - public_size(study, request),
             )
             shapes.append((name, signed.answer.verdict, signed.answer.head.sequence, size))
         return reply
@@ -164,9 +173,10 @@ def test_a_plan_that_differs_is_refused(approved):
     assert ask(home, Inquiry(proposal="0" * 64, text=other))[0] == Refusal.MALFORMED
 
 
-def test_a_plan_that_trains_on_the_held_back_is_refused(approved):
+@pytest.mark.parametrize("part", ["held_back", "training"])
+def test_a_plan_that_trains_on_the_held_back_or_evaluates_on_others_is_refused(approved, part):
     home, proposal = approved
-    releases = [r.model_copy(update={"part": "held_back"}) for r in proposal.plan.releases]
+    releases = [r.model_copy(update={"part": part}) for r in proposal.plan.releases]
     other = changed(proposal, plan=proposal.plan.model_copy(update={"releases": tuple(releases)}))
     assert propose(home, other) == Refusal.HELD_BACK
 
@@ -257,6 +267,7 @@ def test_with_the_gates_outputs_held_fixed_the_records_change_nothing(kind, monk
     for other in results[1:]:
         assert other.blueprint == results[0].blueprint
         np.testing.assert_array_equal(other.weights, results[0].weights)
+        np.testing.assert_array_equal(other.quality.values, results[0].quality.values)
 
 
 def test_199_and_200_patients_get_the_same_noise_on_every_weight():

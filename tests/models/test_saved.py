@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from epsilo.evaluation.prediction import predict
+from epsilo.evaluation.prediction import Predictor
 from epsilo.models.saved import load_model
 from epsilo.study.errors import EpsiloError
 
@@ -21,7 +21,7 @@ def test_a_saved_model_gives_the_same_codes(tmp_path, kind):
     loaded, texts = load_model(tmp_path / "model"), make_reports(20, seed=1)["text"]
     assert loaded.sha256 == model.sha256
     tasks = list(model.study.tasks)
-    assert predict(loaded, texts)[tasks].equals(predict(model, texts)[tasks])
+    assert Predictor(loaded).predict(texts)[tasks].equals(Predictor(model).predict(texts)[tasks])
 
 
 def test_the_card_states_the_guarantee_for_each_observer_and_keeps_text_as_text(folder):

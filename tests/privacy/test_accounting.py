@@ -1,6 +1,7 @@
 import csv
 import math
 
+import numpy as np
 import pytest
 from opacus.accountants import PRVAccountant
 
@@ -16,9 +17,12 @@ from builders import baseline_plan, make_plan, make_study
 
 def independent_epsilon(plan, error=0.01):
     """Opacus's upper bound, which is at most twice `error` over the truth."""
-    accountant = PRVAccountant()
-    accountant.history = [(r.noise_multiplier, r.sampling_rate, r.steps) for r in plan.releases]
-    return accountant.get_epsilon(plan.delta, eps_error=error)
+    epsilons = []
+    for part in plan.by_part:  # a patient is in one
+        accountant = PRVAccountant()
+        accountant.history = [(r.noise_multiplier, r.sampling_rate, r.steps) for r in part]
+        epsilons.append(accountant.get_epsilon(plan.delta, eps_error=error))
+    return np.array(epsilons)
 
 
 def test_epsilon_meets_every_reference_figure(public_data):
@@ -46,7 +50,23 @@ def test_an_independent_accountant_gives_no_more_than_the_target(target, samplin
     training = {"rounds": 10, "sampling_rate": sampling_rate}
     plan = plan_study(make_study(privacy={"epsilon": target, "delta": 1e-5}, training=training))
     assert 0.995 * target < plan_epsilon(plan) <= target
-    assert target - 0.02 < independent_epsilon(plan) - 0.01 <= target + 1e-3
+    training, held_back = independent_epsilon(plan) - 0.01
+    assert target - 0.02 < training <= target + 1e-3
+    assert target - 0.02 < held_back <= target + 1e-3
+
+
+@pytest.mark.parametrize("noise", ["shared", "local"])
+@pytest.mark.parametrize("sampling_rate", [1, 0.2])
+def test_a_patient_in_two_registries_may_be_trained_on_at_one_and_held_back_at_the_other(
+    noise, sampling_rate
+):
+    privacy = {"epsilon": 3, "delta": 1e-5, "noise": noise, "overlap": 2}
+    plan = plan_study(
+        make_study(privacy=privacy, training={"rounds": 5, "sampling_rate": sampling_rate})
+    )
+    both = tuple(release.model_copy(update={"part": "training"}) for release in plan.releases)
+    assert plan_epsilon(plan.model_copy(update={"releases": both})) <= plan_epsilon(plan, 2) + 1e-3
+    assert 2.99 < plan_epsilon(plan, 2) <= 3
 
 
 def test_ten_rounds_of_twenty_local_steps_cost_what_two_hundred_steps_do():

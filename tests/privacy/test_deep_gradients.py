@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 import torch
 
-from epsilo.models.scores import Scores, cross_entropy
+from epsilo.models.scores import Scores, total_loss
 from epsilo.models.weights import load_weights, trainable
 from epsilo.privacy.gradients import RecordGradients, with_opacus
 
@@ -47,7 +47,7 @@ def test_the_sum_is_the_one_that_opacus_gives(kind, bound):
 
     def loss(logits, labels):
         tasks = zip(coder.kept_codes.split(coder.sizes), logits.split(coder.sizes, 1), strict=True)
-        return cross_entropy([Scores(codes[None], own) for codes, own in tasks], labels)
+        return total_loss([Scores(codes[None], own) for codes, own in tasks], labels)
 
     tokens = pad_tokens(coder, holdings.corpus, range(len(reports)))
     examples = list(zip(tokens, holdings.patients.labels, strict=True))

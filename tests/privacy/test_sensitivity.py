@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from epsilo.evaluation.choices import choose
 from epsilo.models.blueprint import Blueprint
 from epsilo.models.saved import assemble_coder
-from epsilo.models.scores import cross_entropy
+from epsilo.models.scores import total_loss
 from epsilo.models.weights import read_weights, trainable
 from epsilo.privacy.clipping import MARGIN
 from epsilo.privacy.gradients import RecordGradients
@@ -55,12 +56,15 @@ MIXED = {
 }
 
 
-@pytest.fixture(
-    scope="module", params=[(m, d) for m in MODELS | MIXED for d in DEVICES], ids="-".join
-)
+ABSTAINING = {f"{kind} abstaining": MODELS[kind] for kind in ("linear", "mtcnn", "head")}
+WORLDS = MODELS | MIXED | ABSTAINING
+
+
+@pytest.fixture(scope="module", params=[(m, d) for m in WORLDS for d in DEVICES], ids="-".join)
 def world(request):
     kind, device = request.param
-    study = make_study(model=(MODELS | MIXED)[kind])
+    method = "classifier" if kind in ABSTAINING else "thresholds"
+    study = make_study(model=WORLDS[kind], abstention={"method": method})
     holdings = hold(study, REPORTS, torch.device(device))
     return study, holdings, exact_blueprint(holdings)
 
@@ -80,6 +84,39 @@ def test_one_extreme_patient_moves_the_gradients_by_at_most_the_bound(world, ext
             assert np.isfinite(with_them).all()
             assert name != "ordinary" or without.any()
             assert np.linalg.norm(with_them - without) <= bound, (name, bound)
+
+
+def test_extreme_patients_each_move_an_appraisal_by_at_most_the_bound(world):
+    study, holdings, blueprint = world
+    reports = REPORTS
+    for number, (name, extreme) in enumerate(EXTREMES.items()):
+        if name != "1,000 records" or study.model.kind == "linear":
+            reports = add_patient(reports, identifier=f"P0-0000007x{number}", **extreme)
+    side = hold(study, reports, holdings.device)
+    added = side.grouping.identifiers.str.contains("x").to_numpy()
+    for draw in WEIGHTS["ordinary"], WEIGHTS["not finite"]:
+        gradients_at(side, blueprint, draw)
+        for statistic in ["quality", "retained"][: 1 + study.abstaining_classes]:
+            source, bound = side.appraise(statistic, blueprint), 0.3
+            without = source(np.flatnonzero(~added), bound=bound)
+            for patient in np.flatnonzero(added):
+                with_them = source(
+                    np.flatnonzero(~added | (everyone(side) == patient)), bound=bound
+                )
+                assert np.linalg.norm(with_them - without) <= bound
+
+
+@pytest.mark.parametrize("weights", ["ordinary", "near-tied", "cancelling"])
+def test_a_records_choices_are_the_same_to_the_last_bit_whoever_else_is_there(world, weights):
+    """Any other difference could be made to flip every patient's code at once."""
+    study, holdings, blueprint = world
+    side = hold(study, make_reports(200 if study.model.kind == "linear" else 15), holdings.device)
+    coder, records = gradients_at(side, blueprint, WEIGHTS[weights]).model, len(side.corpus.texts)
+    whole = choose(coder, side.corpus, apart=side.grouping)
+    for some in np.arange(1, records), np.arange(0, records, 7), np.array([records - 1]):
+        part = choose(coder, side.corpus, some, apart=side.grouping)
+        np.testing.assert_array_equal(part.chances, whole.chances[some])
+        np.testing.assert_array_equal(part.codes, whole.codes[some])
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -124,8 +161,8 @@ def one_patient_at_a_time(model, study, reports, bound):
     for _, own in reports.group_by("patient_id"):
         alone = hold(study, own)
         labels = torch.from_numpy(alone.patients.labels).to(trainable(model)[0].device)
-        losses = [cross_entropy(scores, labels[rows]) for rows, scores in model.score(alone.corpus)]
-        pieces = torch.autograd.grad(torch.cat(losses).mean(), trainable(model))
+        loss = total_loss(model.score(alone.corpus, np.arange(len(labels))), labels).mean()
+        pieces = torch.autograd.grad(loss, trainable(model), materialize_grads=True)
         gradient = (
             torch.cat([piece.to_dense().flatten() for piece in pieces]).double().cpu().numpy()
         )

@@ -4,10 +4,10 @@ from collections import Counter
 
 import pytest
 
-from epsilo.evaluation.prediction import predict_file
+from epsilo.evaluation.prediction import Predictor
 from epsilo.models.saved import load_model
 from epsilo.records import naaccr
-from epsilo.records.filling import fill_items
+from epsilo.records.filling import Filling, fill_items
 from epsilo.records.reading import read_records
 from epsilo.records.sources import Source
 from epsilo.records.summary import check
@@ -62,6 +62,7 @@ def test_a_tumor_has_its_own_items_its_patients_and_the_files(extended):
 
 def test_filling_changes_nothing_but_the_items(extended, tmp_path):
     codes = [{"primarySite": "C509", "laterality": "1"}, {"primarySite": "<&", "laterality": None}]
+    codes = list(map(Filling, codes))
     assert fill_items(extended, out := tmp_path / "out.xml", codes, replace=False) == 1
     added = '2</n:Item>\n      <n:Item naaccrId="primarySite">C509</n:Item>'
     expected = EXTENDED.replace("2</n:Item>", added).replace('Site"/>', 'Site">&lt;&amp;</n:Item>')
@@ -146,7 +147,7 @@ def test_a_model_trains_on_the_largest_sample_and_codes_it(public_data, tmp_path
     study = load_study(public_data.parent / "studies" / "naaccr-coding.toml")
     sweep(study, source, baselines=False, out=tmp_path / "sweep")
     model = load_model(tmp_path / "sweep" / "models" / "epsilon-3-shared-1")
-    assert predict_file(model, source, out := tmp_path / "coded.xml") == 1000
+    assert Predictor(model).predict_file(source, out := tmp_path / "coded.xml") == 1000
     # Every tumor already has its codes, so the copy is the same document.
     original = plain.canonicalize(gzip.decompress(source.read_bytes()))
     assert plain.canonicalize(from_file=out) == original

@@ -44,10 +44,10 @@ def test_a_coordinator_killed_while_aggregating_goes_on_and_spends_once(tmp_path
     consortium = Consortium(tmp_path)
     proposal, advance = submit(consortium.hub, make_study(training=SIX_ROUNDS)), app.advance
 
-    def die_in_round_three(descent, gradient):
+    def die_in_round_three(descent, gradient, **options):
         if descent.round == 3:
             raise Killed
-        return advance(descent, gradient)
+        return advance(descent, gradient, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(app, "advance", die_in_round_three)
@@ -215,7 +215,7 @@ def test_next_years_model_starts_from_this_years_and_names_it(tmp_path):
         consortium.hub, make_study(name="next", model=model, data=data, training=training)
     )
     assert str(tmp_path) not in proposal.model_dump_json()
-    assert list(proposal.plan.by_statistic) == ["patients", "gradients"]
+    assert list(proposal.plan.by_statistic) == ["patients", "gradients", "quality"]
     assert consortium.conduct(proposal).state == "finished"
 
     child = load_model(folder := wait(consortium.hub, "next"))

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from epsilo.client.shelf import list_models
 from epsilo.models.saved import load_model
 from epsilo.server.studies import list_studies, wait
 from epsilo.server.submission import submit
@@ -47,7 +48,7 @@ def test_a_full_disk_stops_releases_and_loses_nothing(tmp_path):
             assert "Traceback" not in log.read_text()
             (tmp_path / name / "filler").unlink()
         wait(federation.hub, "trial", timeout=120)
-    assert [len(shares) for shares in list_payloads(federation).values()] == [1] * 303
+    assert [len(shares) for shares in list_payloads(federation).values()] == [1] * 304
     assert 2.999 < home.budget().epsilon_spent <= 3
 
 
@@ -60,7 +61,8 @@ def test_the_same_apps_run_on_stock_flower_with_policy_and_ledger(tmp_path):
         federation.submit(study)
         LoopbackFederation.approve(federation, "trial")
         model = load_model(wait(federation.hub, "trial", timeout=500))
-    assert model.provenance.registries == ("a", "b")
+        until(lambda: all(map(list_models, federation.homes.values())), 200)
+    assert model.provenance.registries.keys() == {"a", "b"}
     for home in federation.homes.values():
         assert 2.999 < home.budget().epsilon_spent <= 3
         assert len(events(home, "approved")) == 1

@@ -142,7 +142,7 @@ def test_the_default_coder_meets_its_figures_on_real_reports(public_data):
         registry_column="registry",
         baselines=False,
     )
-    _, _, spent, accuracy, macro_f1, _ = results.summary().row(0)
+    _, _, spent, accuracy, macro_f1, *_ = results.summary().row(0)
     assert spent <= 3
     assert accuracy > 0.83
     assert macro_f1 > 0.48

@@ -1,0 +1,128 @@
+"""Exact figures on labelled records: overall, by registry and by subgroup."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..models.blueprint import Noised
+from ..models.corpus import Corpus
+from ..models.quality import Estimate, Figures, Point
+from ..models.saved import Model
+from ..records.patients import INAPPLICABLE, UNREADABLE
+from ..records.sources import Files
+from ..study.schema import Abstention
+from ..study.validation import validate
+from .assessment import CALIBRATION_GROUPS, assess, trace_curve
+from .cases import Cases
+from .choices import choose
+from .histograms import Layout
+from .intervals import estimate_calibration_error, estimate_macro_f1
+from .metrics import count_codes
+from .outcomes import EVERYONE, Outcomes, Rows
+
+_CONFUSIONS = 10
+
+
+class Measured(Figures):
+    """Of records. Precision is `retained_accuracy`."""
+
+    records: int
+    patients: int
+    recall: Estimate | None = None
+    jaccard: Estimate | None = None
+
+
+@dataclass(frozen=True)
+class Confusion:
+    label: str
+    predicted: str
+    records: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    data: str
+    """Both are SHA-256 hashes."""
+    tasks: dict[str, Measured]
+    groups: dict[str, dict[str, dict[str, Measured]]]
+    """By column, group and task."""
+    confusions: dict[str, list[Confusion]]
+    curves: dict[str, tuple[Point, ...]]
+
+
+def evaluate(model: Model, cases: Cases | Files, *, by: Sequence[str] | None = None) -> Evaluation:
+    cases = cases if isinstance(cases, Cases) else Cases.read(cases, model.study, by)
+    groups, outcomes = cases.groups, Outcomes.of(model, cases.patients)
+
+    def measure(rows: Rows) -> dict[str, Measured]:
+        return {name: _measure(outcomes, field, rows) for name, field in outcomes.fields.items()}
+
+    return Evaluation(
+        model.sha256,
+        cases.sha256,
+        measure(EVERYONE),
+        {by: {name: measure(rows) for name, rows in own.items()} for by, own in groups.items()},
+        {name: _list_confusions(outcomes, name) for name in model.study.tasks},
+        {name: _trace(outcomes, field) for name, field in outcomes.fields.items()},
+    )
+
+
+def recalibrate(model: Model, cases: Cases | Files, **wanted: float) -> Model:
+    """Return `model` with confidences and thresholds from labelled records that it has not seen.
+
+    `wanted` are keys of a study's `[abstention]`. The result carries no guarantee.
+    """
+    cases = cases if isinstance(cases, Cases) else Cases.read(cases, model.study, ())
+    given = model.study.abstention.model_dump(exclude={"tasks"} if "accuracy" in wanted else None)
+    study = model.study.model_copy(update={"abstention": validate(Abstention, given | wanted)})
+    patients, layout = cases.patients, Layout(study, model.blueprint)
+    choices = choose(model.coder, Corpus(study, patients.texts))
+    counts = layout.count(choices, patients.labels, patients.grouping.owners).sum(axis=0)
+    assessment = assess(study, model.blueprint, Noised(counts @ layout.encoding, 0))
+    provenance = model.provenance.made_local()
+    return replace(model, study=study, assessment=assessment, provenance=provenance)
+
+
+def _measure(outcomes: Outcomes, field: int, rows: Rows) -> Measured:
+    counted = outcomes.counted[rows, field]
+    sizes = {"records": int(counted.sum()), "patients": outcomes.count_patients(field, rows)}
+    if not counted.any():
+        return Measured.model_validate(sizes)
+    clustering = outcomes.clustering(*outcomes.tally("accuracy", field, rows), rows)
+    figures: dict[str, object] = {
+        name: outcomes.proportion(name, field, rows).estimate()
+        for name in ("accuracy", "coverage", "recall", "jaccard")
+    }
+    figures["retained_accuracy"] = outcomes.proportion("precision", field, rows).estimate()
+    if field < outcomes.patients.labels.shape[1]:
+        own = (a[rows, field][counted] for a in (outcomes.choices.codes, outcomes.patients.labels))
+        hits, misses = count_codes(*own)
+        figures["macro_f1"] = estimate_macro_f1(hits, misses, clustering=clustering)
+        figures["macro_f1_codes"] = len(hits)
+    right, confidences = (a[rows, field][counted] for a in (outcomes.right, outcomes.confidences))
+    groups = np.array_split(np.argsort(confidences, kind="stable"), CALIBRATION_GROUPS)
+    gaps = np.array([(right[own] - confidences[own]).sum() for own in groups])
+    luck = np.array([right[own].var() * len(own) + 0.5 if len(own) else 0 for own in groups])
+    figures["calibration_error"] = estimate_calibration_error(gaps, luck * clustering, len(right))
+    return Measured.model_validate(sizes | figures)
+
+
+def _list_confusions(outcomes: Outcomes, task: str) -> list[Confusion]:
+    field, codes = outcomes.fields[task], outcomes.model.study.tasks[task].code_list.codes
+    wrong = outcomes.counted[:, field] & ~outcomes.right[:, field]
+    pairs = (a[wrong, field].tolist() for a in (outcomes.patients.labels, outcomes.choices.codes))
+    names = dict(enumerate(codes)) | {UNREADABLE: "(unreadable)", INAPPLICABLE: "(screened out)"}
+    return [
+        Confusion(names[label], names.get(predicted, "(none)"), count)
+        for (label, predicted), count in Counter(zip(*pairs, strict=True)).most_common(_CONFUSIONS)
+    ]
+
+
+def _trace(outcomes: Outcomes, field: int) -> tuple[Point, ...]:
+    counted = outcomes.counted[:, field]
+    order = np.argsort(-outcomes.choices.chances[counted, field], kind="stable")
+    right = np.cumsum(outcomes.right[counted, field][order], dtype=np.float64)
+    return trace_curve(np.arange(1.0, len(right) + 1), right) if len(right) else ()
