@@ -20,12 +20,12 @@ from ..server.service import Pulse
 from ..server.studies import OPEN, Status
 from ..study.errors import EpsiloError
 from . import uploads
-from .downloads import attachment, zip_folder
+from .downloads import attachment
 from .logbook import Logbook, read_history
 from .metrics import count_studies, gauge, gauges
 from .outlook import Outlook, look_out
 from .pages import Action, Done, Page, View, Visit
-from .results import read_results
+from .results import read_results, send_model
 from .terms import list_terms
 
 _RECENT = 5  # studies
@@ -81,20 +81,20 @@ class CoordinatorConsole:
     def _show_study(self, visit: Visit) -> View:
         status = self._find(visit)
         proposal = _read_proposal(studies.study_folder(self.home, status.digest))
-        finished = status.state == "finished"
+        model = studies.model_folder(self.home, status) if status.state == "finished" else None
         return View(
             "coordinator/study",
             outlook=look_out(self.home.log, status, self._standings()),
             study=proposal.study,
             terms=list_terms(proposal),
             history=read_history(self.home.log, status.digest),
-            results=read_results(studies.model_folder(self.home, status)) if finished else None,
+            results=read_results(model) if model and model.exists() else None,
         )
 
     def _download_model(self, visit: Visit) -> Response:
         if (status := self._find(visit)).state != "finished":
             raise HTTPException(404, f"{status.name} has no model: it is {status.state}.")
-        return attachment(f"{status.name}.zip", zip_folder(studies.model_folder(self.home, status)))
+        return send_model(status.name, studies.model_folder(self.home, status))
 
     def _submit(self, visit: Visit) -> Done:
         if not isinstance(file := visit.form.get("study"), UploadFile) or not file.filename:

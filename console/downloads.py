@@ -18,12 +18,12 @@ def attachment(name: str, pieces: Iterable[bytes]) -> Response:
     return StreamingResponse(pieces, headers=headers, media_type="application/octet-stream")
 
 
-def zip_folder(folder: Path) -> Iterator[bytes]:
-    """Yield an archive of the folder piece by piece, since a model may have a gigabyte."""
+def zip_folder(folder: Path, name: str) -> Iterator[bytes]:
+    """Yield an archive of the folder, as `name`, in pieces: a model may have a gigabyte."""
     spout = _Spout()
     with zipfile.ZipFile(spout, "w") as archive:
         for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-            about = zipfile.ZipInfo.from_file(path, path.relative_to(folder.parent))
+            about = zipfile.ZipInfo.from_file(path, name / path.relative_to(folder))
             with path.open("rb") as file, archive.open(about, "w") as member:
                 while piece := file.read(_PIECE):
                     member.write(piece)

@@ -9,11 +9,13 @@ from typing import ClassVar
 
 from prometheus_client import Metric
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
 from ..client import studies
 from ..client.enrolment import read_credentials
 from ..client.home import RegistryHome
 from ..client.service import Link
+from ..client.shelf import model_folder
 from ..client.store import missing_columns
 from ..client.studies import Case, Listing
 from ..privacy.charges import state_cost
@@ -25,6 +27,7 @@ from ..study.errors import EpsiloError
 from .logbook import Logbook, read_history, turn_to
 from .metrics import count_studies, gauge, gauges
 from .pages import Action, Done, Page, View, Visit
+from .results import read_results, send_model
 from .terms import explain_protection, list_terms
 
 _STATES = (
@@ -63,6 +66,7 @@ class RegistryConsole:
             Page("/", self._show_overview, tab="Overview"),
             Page(study, self._show_study),
             Page(f"{study}/records", self._show_records),
+            Page(f"{study}/model", self._download_model),
             Page("/releases", self._show_releases, tab="What has left"),
             Page("/policy", self._show_policy, tab="Policy and peers"),
             Action(f"{study}/approve", self._approve, back=study),
@@ -82,6 +86,7 @@ class RegistryConsole:
                 review = studies.review(home, case)
             except EpsiloError as error:
                 obstacle = str(error)
+        model = model_folder(home, case.digest)
         lacking = case.refusal == Refusal.COLUMNS
         sent = {
             own.statistic: home.log.count("released", proposal=case.digest, statistic=own.statistic)
@@ -99,6 +104,7 @@ class RegistryConsole:
             terms=list_terms(case.proposal),
             protection=explain_protection(plan),
             sent=sent,
+            results=read_results(model) if model.exists() else None,
             history=read_history(home.log, case.digest),
         )
 
@@ -107,6 +113,10 @@ class RegistryConsole:
         with self._reading:  # it may take minutes, and as much memory as training
             summary = _summarise(self.home, case.digest, case.snapshot, self.home["removals"])
         return View("registry/records", case=case, summary=summary)
+
+    def _download_model(self, visit: Visit) -> Response:
+        case = self._find(visit)
+        return send_model(case.proposal.name, model_folder(self.home, case.digest))
 
     def _show_releases(self, visit: Visit) -> View:
         digest = visit.given.get("study")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jinja2
 
+from ..models.quality import NOT_ASSESSED
 from ..study.guarantee import format_epsilon
 from .terms import name_statistic
 
@@ -43,7 +44,7 @@ _TEMPLATES = jinja2.Environment(
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
-_TEMPLATES.globals["now"] = time.time
+_TEMPLATES.globals |= {"now": time.time, "NOT_ASSESSED": NOT_ASSESSED}
 _TEMPLATES.filters |= {
     "counted": _count,
     "duration": _duration,
@@ -54,4 +55,5 @@ _TEMPLATES.filters |= {
     "sentence": lambda text: text[:1].upper() + text[1:],
     "statistic": name_statistic,
     "utc": _utc,
+    "zip": zip,
 }

@@ -38,7 +38,7 @@ def list_terms(proposal: Proposal) -> dict[str, str]:
         "Cohorts": ", ".join(cohorts) if cohorts else "All that a registry has when it approves",
         "Columns": ", ".join(study.columns),
         "Filter": str(study.data.filter),
-        "Model": f"A {study.model.kind} coder of {', '.join(study.tasks)}",
+        "Model": f"Codes {', '.join(study.tasks)} ({study.model.kind})",
         "Starts from": study.model.start,
         "Releases": ";\n".join(releases).capitalize(),
         "Held back": f"{100 * plan.held_back:g}% of patients are not trained on",

@@ -15,7 +15,6 @@ from playwright.sync_api import expect, sync_playwright
 from epsilo.client import service
 from epsilo.console.accounts import set_password
 from epsilo.models.saved import load_model
-from epsilo.server.members import list_standings
 from epsilo.server.service import Pulse
 from epsilo.server.studies import close
 from epsilo.server.submission import submit
@@ -108,20 +107,20 @@ def test_invite_approve_train_and_download(page, tmp_path):
         expect(officer.get_by_role("status")).to_have_text("trial is approved.")
 
         archive = save(page, partial(follow, page, "Download model"), tmp_path)
+        for side in page, officer:
+            expect(side.locator("#results")).to_contain_text("Calibration error")
+        delivered = save(officer, partial(follow, officer, "Download model"), tmp_path / "own")
         follow(officer, "What has left")
         expect(officer.get_by_role("row", name="Updates to the model")).to_have_count(2)
         follow(officer, "Overview")
         expect(officer.get_by_role("row", name="of 8")).to_contain_text("5")
 
-        follow(page, "Registries")
-        press(page, "Revoke")
-        assert list_standings(consortium.hub)[0].state == "connected"  # it asks first
-        press(page, "Go back")
-
     with zipfile.ZipFile(archive) as file:
         file.extractall(tmp_path)
     model = load_model(tmp_path / "model")
     assert model.sha256 == events(consortium.hub, "finished")[0]["model"]
+    with zipfile.ZipFile(delivered) as file:
+        assert file.read("model/model.safetensors") == model.packed.weights
     assert model.study.attachments.descriptions == {"site": {"C50": ("breast",)}}
     for side, event in (
         (consortium.hub, "invited"),

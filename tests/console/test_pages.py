@@ -2,19 +2,23 @@
 
 import json
 import re
+import shutil
 import time
+from dataclasses import replace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from epsilo.client import studies
 from epsilo.console.outlook import estimate_pace
+from epsilo.models.quality import Assessment, Estimate, Figures, Point, Reliability
 from epsilo.protocol.identity import Identity, Member
 from epsilo.protocol.messages import Answer, Head, Reply
 from epsilo.server import members
+from epsilo.server.studies import close, study_folder
 from epsilo.server.submission import submit
 
-from builders import make_reports, make_study
+from builders import make_model, make_reports, make_study
 from consoles import STUDY, signed_in
 from federations import Consortium, add, events, propose
 
@@ -67,6 +71,8 @@ def test_a_running_study_shows_who_holds_it_up(consortium, monkeypatch):
         metrics = read_metrics(user)
         assert metrics["epsilo_study_held_up", "trial"] == 1
         assert [metrics["epsilo_registry_connected", name] for name in "ab"] == [1, 0]
+        hub.database.run("UPDATE studies SET round = 100")
+        assert "Evaluating The last step" in user.read("/")
 
 
 @pytest.mark.parametrize(
@@ -88,7 +94,7 @@ def test_a_refusal_shows_its_reason_on_both_sides(consortium):
         assert user.get(f"/studies/{digest}/model").status_code == 404
         assert "is already over" in user.act(f"/studies/{digest}/cancel").words
     with signed_in(consortium.homes["a"]) as user:
-        assert "The ledger charges 3" in user.read(f"/studies/{digest}")
+        assert "would have been ε 3." in user.read(f"/studies/{digest}")
         assert "is not here, or lacks: text" in user.read(here)
 
 
@@ -178,6 +184,33 @@ def test_metrics_and_health_are_the_same_whatever_the_records(tmp_path):
             assert "Finished" in user.read(f"/studies/{studies.list_studies(home)[0].digest}")
     assert seen[0] == seen[1]
     assert seen[0][0]["epsilo_releases",] == released
+
+
+def test_results_are_the_cards_figures_with_their_plots(consortium):
+    hub, figure = consortium.hub, Estimate(value=0.912, low=0.9, high=0.925)
+    about = {"patients": 1200, "calibration": ((0.1, 0.2), (0.9, 0.8)), "target": 0.98}
+    measured = Reliability(
+        figures=Figures(accuracy=figure, coverage=figure, retained_accuracy=figure),
+        curve=(Point(coverage=0.5, accuracy=1), Point(coverage=1, accuracy=0.8)),
+        threshold=0.9,
+        **about,
+    )
+    unmeasured = Reliability(figures=Figures(), curve=(), threshold=None, reason="<few>", **about)
+    assessment = Assessment(confidence=0.95, tasks={"site": measured, "subsite": unmeasured})
+    model, pages = make_model(), []
+    with signed_in(hub) as user:
+        for own in assessment, None:
+            digest = submit(hub, make_study()).digest
+            replace(model, assessment=own).save(folder := study_folder(hub, digest) / "model")
+            close(hub, digest, "finished")
+            pages.append(user.get(f"/studies/{digest}").raise_for_status())
+        assert "site about 1,200 patients 0.912 0.900 to 0.925" in pages[0].words
+        assert "subsite <few>" in pages[0].words
+        curves = re.findall(r'class="curve" points="(.*?) "', pages[0].text)
+        assert curves == ["105.0,8.0 180.0,128.0", "45.0,104.0 165.0,32.0"]
+        assert "has not been evaluated" in pages[1].words
+        shutil.rmtree(folder)
+        assert "Download model" not in user.read(f"/studies/{digest}")
 
 
 def test_the_log_is_paged_verified_and_downloaded_whole(consortium, monkeypatch):
