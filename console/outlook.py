@@ -67,7 +67,8 @@ def look_out(log: Log, status: Status, standings: Mapping[str, Standing]) -> Out
     parts = [_find_part(status, standings[name]) for name in roster]
     if status.state != "running":
         return Outlook(status, submission.timestamp, parts)
-    replies = log.latest(["reply"], proposal=status.digest, statistic="gradients", limit=_RECENT)
+    recent = max(_RECENT, 8 * len(parts))
+    replies = log.latest(["reply"], proposal=status.digest, statistic="gradients", limit=recent)
     ends = {reply.details["number"]: reply.timestamp for reply in reversed(replies)}
     last = {reply.details["registry"]: reply.sequence for reply in reversed(replies)}
     out = {
@@ -93,7 +94,7 @@ def estimate_pace(ends: Sequence[float]) -> float | None:
     if len(gaps := [max(0, later - earlier) for earlier, later in pairwise(ends)]) < 2:
         return None
     longest = _LATE * max(1, statistics.median_low(gaps))
-    return statistics.fmean(min(gap, longest) for gap in gaps)
+    return statistics.fmean(min(gap, longest) for gap in gaps) or None
 
 
 def _find_part(status: Status, standing: Standing) -> Part:
