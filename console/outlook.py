@@ -72,7 +72,7 @@ def look_out(log: Log, status: Status, standings: Mapping[str, Standing]) -> Out
     ends = {reply.details["number"]: reply.timestamp for reply in reversed(replies)}
     last = {reply.details["registry"]: reply.sequence for reply in reversed(replies)}
     out = {
-        entry.details["registry"]
+        str(entry.details["registry"])
         for entry in log.latest(["left out"], proposal=status.digest, limit=_RECENT)
         if entry.sequence > last.get(entry.details["registry"], 0)
     }
