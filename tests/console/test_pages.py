@@ -190,7 +190,7 @@ def test_results_are_the_cards_figures_with_their_plots(consortium):
     hub, figure = consortium.hub, Estimate(value=0.912, low=0.9, high=0.925)
     about = {"patients": 1200, "calibration": ((0.1, 0.2), (0.9, 0.8)), "target": 0.98}
     measured = Reliability(
-        figures=Figures(accuracy=figure, coverage=figure, retained_accuracy=figure),
+        figures=Figures(accuracy=figure, macro_f1=figure, macro_f1_codes=7, coverage=figure),
         curve=(Point(coverage=0.5, accuracy=1), Point(coverage=1, accuracy=0.8)),
         threshold=0.9,
         **about,
@@ -205,6 +205,7 @@ def test_results_are_the_cards_figures_with_their_plots(consortium):
             close(hub, digest, "finished")
             pages.append(user.get(f"/studies/{digest}").raise_for_status())
         assert "site about 1,200 patients 0.912 0.900 to 0.925" in pages[0].words
+        assert "common enough to measure: 7 of site" in pages[0].words
         assert "subsite <few>" in pages[0].words
         curves = re.findall(r'class="curve" points="(.*?) "', pages[0].text)
         assert curves == ["105.0,8.0 180.0,128.0", "45.0,104.0 165.0,32.0"]
