@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 registry_app, coordinator_app = new_app(), new_app()
 
+_ACCOUNTS = "The console has no accounts until you set their passwords again."
+
 Out = Annotated[Path, Option(help="The new file to write, outside the home.")]
 Backup = Annotated[
     Path | None,
@@ -81,6 +83,7 @@ def restore_registry(
     if done.withdrawn:
         say(f"Withdrawn from: {', '.join(done.withdrawn)}.")
     say("Automatic approval is off. Repeat any later import, removal, pin or change of policy.")
+    say(_ACCOUNTS)
 
 
 @coordinator_app.command(
@@ -109,5 +112,6 @@ def restore_coordinator(
     restored = restore(backup, home, keep_certificates=keep_certificates, by=by)
     names = ", ".join(member.name for member in enrolled(restored).values())
     say(f"Restored the coordinator of {restored['address']}. Its members: {names or 'none'}.")
-    who = "any that has joined or renewed since" if keep_certificates else "each that still belongs"
-    say(f"Invite {who}, and revoke any that does not. Joining again keeps a registry's ledger.")
+    who = "any that has joined or renewed since" if keep_certificates else "all the others"
+    say(f"Revoke any that no longer belongs. Invite {who} again; `join` keeps the ledger.")
+    say(_ACCOUNTS)

@@ -1,5 +1,6 @@
 """Looks for whatever would keep a registry out of a study, and says how to put it right."""
 
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +28,7 @@ def examine(
 ) -> list[Finding]:
     """Check a registry's host. Before it has joined, the link is tried with its `invitation`."""
     folder = Path(folder)
+    made = RegistryHome.exists(folder)
     joined = (folder / CREDENTIALS).exists()
     findings = check_link(
         Path(invitation) if invitation and not joined else folder / CREDENTIALS, route
@@ -36,7 +38,7 @@ def examine(
         _attempt("disk", lambda: _check_disk(folder)),
     )
     for name, check in ("ledger", _check_ledger), ("backup", _check_backup), ("data", _check_data):
-        if not RegistryHome.exists(folder):
+        if not made:
             findings.append(Finding(name, "skipped", "This registry has not joined yet."))
         else:
             findings.append(_attempt(name, lambda check=check: check(RegistryHome(folder))))
@@ -101,7 +103,7 @@ def _check_backup(home: RegistryHome) -> Finding:
     path, made = witness.location(home), home.get("backed up")
     if path is None:
         text = "No witness records what is spent after a backup. Run `epsilo registry witness`."
-    elif path.exists() and path.stat().st_dev == home.folder.stat().st_dev:
+    elif os.access(path, os.F_OK) and path.stat().st_dev == home.folder.stat().st_dev:
         text = f"The witness {path} would be lost with the home's disk. Move it to another."
     elif made is None:
         text = "None has been made. Run `epsilo registry backup`."

@@ -4,6 +4,7 @@ It is written after a study is charged and before anything is released, so it na
 that has sent a byte. It holds nothing that was computed from records.
 """
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -94,7 +95,7 @@ def appoint(home: Home, path: str | Path | None, *, by: str | None = None) -> No
             raise EpsiloError(f"{path}: This would go back with the home. Choose other storage.")
     with home.database.transaction():
         for known in path, former:
-            if known is not None and known.exists():
+            if known is not None and os.access(known, os.F_OK):
                 try:
                     seen = read(home, known)
                 except EpsiloError as error:
@@ -105,4 +106,10 @@ def appoint(home: Home, path: str | Path | None, *, by: str | None = None) -> No
         home[SETTING] = str(path or "")
         home.log.append("witness", detail=str(path or "none"), by=operator(by))
     if former not in (None, path):
-        former.unlink(missing_ok=True)  # an earlier backup would take it for the latest
+        try:
+            former.unlink(missing_ok=True)
+        except OSError as error:
+            raise EpsiloError(
+                f"{former}: {error.strerror}. This is no longer the witness. Delete it, or the "
+                "restore of an earlier backup would take it for the latest."
+            ) from None

@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Annotated, TypeVar
@@ -18,7 +18,7 @@ from ..study.errors import EpsiloError
 from ..study.files import open_stored
 from ..study.frozen import Frozen
 from ..study.validation import validate
-from .home import LOCK, SECRET, UNSETTLED, Home, operator, prepare_folder
+from .home import ACCOUNTS, LOCK, SECRET, UNSETTLED, Home, operator, prepare_folder
 from .storage import require_lasting
 
 FORMAT = 1
@@ -52,7 +52,7 @@ def back_up(home: Home, out: str | Path, *, by: str | None = None) -> Manifest:
         raise EpsiloError(f"{out}: This would be lost with the home. Choose a place outside it.")
     made, names = datetime.now(UTC).replace(microsecond=0), [home.DATABASE]
     home.log.verify()
-    with replacing(out) as draft, scratch_folder(home.folder) as scratch:
+    with scratch_folder(home.folder) as scratch, replacing(out) as draft:
         draft.touch(0o600)
         # The database goes first: a later file does no harm, and a missing one would.
         home.database.copy_to(copy := scratch / home.DATABASE)
@@ -61,9 +61,11 @@ def back_up(home: Home, out: str | Path, *, by: str | None = None) -> Manifest:
         with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
             archive.write(copy, home.DATABASE)
             for name in _list_files(home):
-                with suppress(FileNotFoundError):  # a running study has no more need of it
+                try:
                     archive.write(home.folder / name, name)
                     names.append(name)
+                except (FileNotFoundError, PermissionError) as error:
+                    _allow_if_gone(error)
             contents = {"kind": home.KIND, "made": made, "files": names}
             manifest = validate(Manifest, contents, source=home.folder)
             archive.writestr(_MANIFEST, manifest.model_dump_json(indent=2))
@@ -72,14 +74,15 @@ def back_up(home: Home, out: str | Path, *, by: str | None = None) -> Manifest:
     return manifest
 
 
+def _allow_if_gone(error: OSError) -> None:
+    """A running study deletes what it no longer needs."""
+    if not isinstance(error, FileNotFoundError):
+        raise EpsiloError(f"{error.filename}: {error.strerror}. Let the home's owner read it.")
+
+
 def _list_files(home: Home) -> Iterator[str]:
     """Yield names in order, so an import's patients are read before a removal strikes them."""
-
-    def fail(error: OSError) -> None:
-        if not isinstance(error, FileNotFoundError):
-            raise EpsiloError(f"{error.filename}: {error.strerror}. Let the home's owner read it.")
-
-    for parent, folders, files in os.walk(home.folder, onerror=fail, followlinks=True):
+    for parent, folders, files in os.walk(home.folder, onerror=_allow_if_gone, followlinks=True):
         place = Path(parent).relative_to(home.folder)
         for names in folders, files:
             names[:] = sorted(
@@ -119,7 +122,8 @@ def restore(
 def _settle(home: H, settle: Callable[[H], None]) -> None:
     with closing(home.database), home.locked(), home.database.transaction():
         settle(home)
-        home.database.run("DELETE FROM settings WHERE key = ?", UNSETTLED)
+        # An account may have been removed since, or its password changed.
+        home.database.run("DELETE FROM settings WHERE key IN (?, ?)", UNSETTLED, ACCOUNTS)
 
 
 @contextmanager

@@ -57,6 +57,8 @@ class Credentials(Frozen):
             certificate.verify_directly_issued_by(load_certificate(credentials.authority))
             if _load_key(credentials.key).public_key() != certificate.public_key():
                 raise ValueError
+        except PermissionError:
+            raise EpsiloError(f"{path}: This user may not read it. Change its owner.") from None
         except OSError as error:
             raise EpsiloError(f"{path}: {error.strerror}. {remedy}") from None
         except InvalidSignature:

@@ -17,6 +17,7 @@ from .storage import SEIZE, find_mount, require_lasting, require_locks
 
 FORMAT = 1
 SECRET, LOCK = "identity.key", "service.lock"
+ACCOUNTS = "console accounts"
 UNSETTLED = "unsettled"
 """A setting that only the copy of a database in a backup has."""
 
@@ -58,7 +59,10 @@ class Home:
 
     @classmethod
     def exists(cls, folder: Path) -> bool:
-        return (folder / SECRET).exists()
+        try:
+            return (folder / SECRET).exists()
+        except OSError as error:
+            raise EpsiloError(f"{folder}: {error.strerror}. Run this as its owner.") from None
 
     @classmethod
     def create(cls, folder: Path, name: str, settings: Mapping[str, str]) -> Self:
