@@ -2,8 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BUILD ?= docker build
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+ROOTFS ?= build/rootfs
 
 .PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-rounds
+.PHONY: images image-cuda wheels image-study
 
 demo: $(VENV)/installed
 	$(BIN)/epsilo demo
@@ -35,6 +39,27 @@ bench-importing: $(VENV)/installed-dev
 
 bench-rounds: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/rounds.py
+
+images:
+	$(BUILD) --file deploy/Dockerfile --target registry --tag epsilo-registry .
+	$(BUILD) --file deploy/Dockerfile --target coordinator --tag epsilo-coordinator .
+
+image-cuda:
+	$(BUILD) --file deploy/Dockerfile --target registry --tag epsilo-registry:cuda \
+		--build-arg TORCH_INDEX=https://pypi.org/simple .
+
+wheels: | $(BIN)/pip
+	rm -f deploy/wheels/*.whl
+	$(BIN)/pip wheel --quiet --constraint constraints.txt --wheel-dir deploy/wheels \
+		$(if $(TORCH_INDEX),--extra-index-url $(TORCH_INDEX)) '.[transformers]' setuptools
+
+image-study: wheels | $(ROOTFS)
+	$(PYTHON) tests/deploy/image_study.py $(ROOTFS)
+
+$(ROOTFS):
+	mkdir -p $(@D)
+	debootstrap --variant=minbase --include=python3-venv bookworm $@.draft
+	mv $@.draft $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
