@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import torch
-from accuracy import open_set
 
 from epsilo.client.holdings import Reports
 from epsilo.evaluation import load
@@ -27,6 +26,8 @@ from epsilo.simulation.synthetic import write_reports, write_study
 from epsilo.simulation.virtual import engage, federate
 from epsilo.study.loading import load_study
 from epsilo.study.schema import Abstention, Privacy
+
+from accuracy import open_set
 
 CPU = torch.device("cpu")
 COLUMNS = "accuracy", "coverage", "retained_accuracy", "record_coverage", "record_retained_accuracy"
@@ -84,13 +85,13 @@ def classifier(data, scratch):
 
 
 def check_field(assessment, field, blueprint, choices, population):
-    """Yield whether each claim is true of the whole population, in which patients weigh alike."""
+    """Yield whether each claim is true of the whole population, weighed as the evaluation was."""
     own, labels = list(assessment.tasks.values())[field], population.patients.labels
     counted, right, sure, auto = (
         a[:, field] for a in (*choices.judge(labels), *decide(assessment, choices.chances))
     )
     owners, figures = population.grouping.owners, own.figures
-    weights = counted / np.bincount(owners, counted).clip(min=1)[owners]
+    weights = counted / np.bincount(owners, counted).clip(min=blueprint.weighing.cap)[owners]
     weights /= weights.sum()
 
     def holds(estimate, truth):
@@ -111,7 +112,7 @@ def check_field(assessment, field, blueprint, choices, population):
         coded = weights * auto
         yield "coverage", holds(figures.coverage, coded.sum())
         yield "retained accuracy", holds(figures.retained_accuracy, coded @ right / coded.sum())
-    for unit, each in ("patient", weights), ("record", counted):
+    for unit, each in ("weight", weights), ("record", counted):
         yield f"target not missed, by {unit}", (each * auto) @ (right - own.target) >= 0
 
 

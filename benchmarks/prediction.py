@@ -45,10 +45,10 @@ def timed(action, *arguments):
 
 
 def compare(data, scratch, sizes, repeats):
-    from accuracy import open_set
-
     from epsilo.evaluation import load
     from epsilo.simulation import sweep
+
+    from accuracy import open_set
 
     study, (train, test) = open_set(data, "tcga-coding", "tcga-reports")
     sweep(study, train, baselines=False, out=scratch / "sweep")

@@ -22,7 +22,7 @@ from epsilo.client.holdings import Reports
 from epsilo.models.blueprint import Noised
 from epsilo.models.design import design_coder
 from epsilo.models.weights import choose_device, load_weights
-from epsilo.privacy.aggregation import aggregate
+from epsilo.privacy.aggregation import Aggregator
 from epsilo.privacy.calibration import plan_study
 from epsilo.privacy.gate import Gate
 from epsilo.privacy.noise import Lattice, add_noise
@@ -111,8 +111,9 @@ class Contest:
         if self.is_linear:
             self.source(sample[:0], bound=1)  # or it would reuse its last batch's features
         start = clock()
-        lattice, shares = Lattice.of(plan, release, registries=1), [self.release(sample)]
-        noised = aggregate(shares, plan=plan, release=release, lattice=lattice, keys=system_key)
+        share = self.release(sample)
+        aggregator = Aggregator(plan=plan, release=release, registries=1, size=len(share))
+        noised = aggregator.add_up([share], system_key)
         self.descent = advance(self.descent, noised)
         return clock() - start
 

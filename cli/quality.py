@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from ..study.errors import EpsiloError
+from . import audit
 from .homes import By
 from .local import Linkage, MappingPath, open_source
 from .output import Device, Json, new_app, say, say_json, say_table
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from ..records.sources import Source
 
 app = new_app()
+app.add_typer(audit.app)
 
 ModelName = Annotated[
     str,

@@ -193,6 +193,9 @@ def policy(
     auto_approve: Annotated[
         float | None, Option(help="Approve studies among pinned peers up to this charge; 0 is off.")
     ] = None,
+    plugins: Annotated[
+        str | None, Option(help="The installed plug-ins that studies may name, like a,b; or ''.")
+    ] = None,
     by: By = None,
     json: Json = False,
 ) -> None:
@@ -204,6 +207,7 @@ def policy(
         colluders=colluders,
         trusts_coordinator=trust_coordinator,
         auto_approve=auto_approve,
+        plugins=None if plugins is None else [n.strip() for n in plugins.split(",") if n.strip()],
     )
     current = opened.set_policy(by=by, **changes) if changes else opened.policy
     if json:

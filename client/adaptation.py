@@ -32,7 +32,9 @@ def adapt(model: Model, path: Files, *, device: str = "auto") -> Model:
         model.blueprint.model_dump_json(),
         read_weights(model.coder),
     )
-    return Model(model.study, blueprint, coder, model.provenance.made_local())
+    return Model(
+        model.study, blueprint, coder, model.provenance.model_copy(update={"kind": "adapted"})
+    )
 
 
 def adapt_coder(

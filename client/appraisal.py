@@ -9,6 +9,7 @@ from ..evaluation.choices import Choices, choose
 from ..evaluation.histograms import Layout
 from ..models.corpus import Corpus
 from ..models.design import Coder
+from ..privacy.clipping import FIXED, Rule
 from ..privacy.counts import RowSum, average_records
 from ..privacy.noise import Vector
 from ..records.patients import Indices, Patients
@@ -25,21 +26,21 @@ class Appraisal:
     corpus: Corpus
     patients: Patients
 
-    def quality(self, patients: Indices, *, bound: float) -> Vector:
+    def quality(self, patients: Indices, *, bound: float, rule: Rule = FIXED) -> Vector:
         total = np.zeros(self.layout.size)
         for start in range(0, len(patients), _PATIENTS_AT_ONCE):
             some = patients[start : start + _PATIENTS_AT_ONCE]
             vectors = self.layout.count(*self._choose(some)) @ self.layout.encoding
-            total += RowSum(vectors)(np.arange(len(some)), bound=bound)
+            total += RowSum(vectors)(np.arange(len(some)), bound=bound, rule=rule)
         return total
 
-    def retained(self, patients: Indices, *, bound: float) -> Vector:
+    def retained(self, patients: Indices, *, bound: float, rule: Rule = FIXED) -> Vector:
         """Count what an abstaining classifier codes rightly in each task, and then wrongly."""
         choices, labels, owners = self._choose(patients)
         counted, right = (own[:, : labels.shape[1]] for own in choices.judge(labels))
         kept = counted & ~choices.declined
         by_record = csr_array(np.hstack([kept & right, kept & ~right]), dtype=np.float64)
-        return average_records(by_record, owners)(np.arange(len(patients)), bound=bound)
+        return average_records(by_record, owners)(np.arange(len(patients)), bound=bound, rule=rule)
 
     def _choose(self, patients: Indices) -> tuple[Choices, Indices, Indices]:
         """Return the choices, labels and owners of the patients' records."""

@@ -17,7 +17,7 @@ import torch
 from torch import distributed, nn
 
 from ..models.weights import count_weights, load_weights, read_weights
-from ..privacy.clipping import ClippedSum
+from ..privacy.clipping import FIXED, ClippedSum, Rule
 from ..privacy.noise import Vector
 from ..privacy.plan import Statistic
 from ..privacy.randomness import Keys
@@ -46,15 +46,17 @@ class Crew:
     def appraise(self, statistic: Statistic, blueprint: str, keys: Keys) -> ClippedSum:
         return self._reports.appraise(statistic, blueprint, keys)
 
-    def add_up(self, blueprint: str, own: Gradients, patients: Indices, bound: float) -> Vector:
+    def add_up(
+        self, blueprint: str, own: Gradients, patients: Indices, bound: float, rule: Rule
+    ) -> Vector:
         # If anything fails, these workers are dropped, and the next try starts others.
         workers, self._workers = self._workers or _Workers(self._reports, self._others), None
         ranks = self._ranks[patients]
         try:
             for rank, pipe in enumerate(workers.pipes, start=1):
-                pipe.send((blueprint, patients[ranks == rank], bound))
+                pipe.send((blueprint, patients[ranks == rank], bound, rule))
             workers.group.broadcast(torch.from_numpy(read_weights(own.model)), 0).wait()
-            total = own(patients[ranks == 0], bound=bound)
+            total = own(patients[ranks == 0], bound=bound, rule=rule)
             workers.await_all()
             workers.group.reduce(torch.from_numpy(total), 0).wait()
         except BaseException:
@@ -74,8 +76,8 @@ class _Spread:
     def model(self) -> nn.Module:
         return self.own.model
 
-    def __call__(self, patients: Indices, *, bound: float) -> Vector:
-        return self.crew.add_up(self.blueprint, self.own, patients, bound)
+    def __call__(self, patients: Indices, *, bound: float, rule: Rule = FIXED) -> Vector:
+        return self.crew.add_up(self.blueprint, self.own, patients, bound, rule)
 
 
 class _Workers:
@@ -123,13 +125,13 @@ def _work(
     group = _join(meeting, rank, size)
     while True:
         try:
-            blueprint, sample, bound = pipe.recv()
+            blueprint, sample, bound, rule = pipe.recv()
         except EOFError:  # the registry has gone
             return
         source = reports.gradients(blueprint)
         group.broadcast(weights := torch.empty(count_weights(source.model)), 0).wait()
         load_weights(source.model, weights.numpy())
-        total = torch.from_numpy(source(sample, bound=bound))
+        total = torch.from_numpy(source(sample, bound=bound, rule=rule))
         pipe.send("done")
         group.reduce(total, 0).wait()
 

@@ -10,6 +10,7 @@ from ..models.saved import Model, load_model
 from ..privacy.parts import split
 from ..protocol.home import operator
 from ..records.sources import Files
+from ..study.errors import EpsiloError
 from . import shelf
 from .home import RegistryHome
 from .quality_log import open_quality_log
@@ -18,13 +19,21 @@ from .store import latest_snapshot, read_snapshot
 
 def read_held_back(home: RegistryHome, *models: Model, by: Sequence[str] | None = None) -> Cases:
     """Return the registry's patients whom no study of these models trained on."""
+    if any(model.provenance.kind == "adapted" for model in models):
+        raise EpsiloError(
+            "An adapted model may have learnt from the held-back patients. Give a file of labelled "
+            "reports that it has not seen."
+        )
     study = models[0].study
     reading = read_snapshot(home, study, latest_snapshot(home), others=choose_groups(study, by))
     share = min(model.study.training.held_back for model in models)
     grouping = reading.patients.grouping
     held = split(grouping.identifiers, key=home.identity.split_key, held_back=share)["held_back"]
     source = f"The held-back patients of the data set {study.data.dataset!r}"
-    return Cases.of(reading, source, grouping.records_of(held))
+    cases = Cases.of(reading, source, grouping.records_of(held))
+    if blank := [name for name in cases.traits.columns if by and name not in cases.groups]:
+        raise EpsiloError(f"{source}: None has a value under {blank[0]!r}. Check the name.")
+    return cases
 
 
 def record(home: RegistryHome, verdict: Verdict, *, by: str | None = None) -> None:
@@ -64,13 +73,13 @@ def promote(
     device: str = "auto",
     by: str | None = None,
 ) -> Verdict | None:
-    """Put a model into service, unless it fails its gates or is worse than the one there.
+    """Put a model into service, unless it fails a gate or is worse than the one there.
 
-    Return the verdict, if there was anything to judge.
+    Return the verdict, unless `force` skips it.
     """
     model, verdict = load_model(folder, device=device), None
-    against = None if force else load_in_service(home, device=device)
-    if not force and (gates or against):
+    if not force:
+        against = load_in_service(home, device=device)
         verdict = vet(home, gates or Gates(), model, files, against=against, by=by)
     if verdict is None or verdict.passed:
         shelf.put_in_service(home, folder, judged=verdict is not None, by=by)

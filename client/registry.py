@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ..models.saved import Packed, unpack_model
+from ..models.saved import Packed
 from ..models.weights import choose_device
 from ..privacy.charges import Charge
 from ..privacy.ledger import EVERY_COHORT, Use
+from ..privacy.mechanisms import list_plugins
 from ..privacy.noise import Lattice, Share
 from ..privacy.parts import split
 from ..privacy.plan import COUNTS
@@ -17,9 +18,10 @@ from ..privacy.policy import Refusal, Refused
 from ..protocol.home import write_private
 from ..protocol.identity import digest
 from ..protocol.messages import Ending, Head, Inquiry, Reply, Round
-from ..study.errors import EpsiloError
+from ..study import plugins
 from . import studies
 from .crew import Crew
+from .delivery import take_delivery
 from .holdings import Reports
 from .home import RegistryHome
 from .rehearsal import rehearse
@@ -91,6 +93,9 @@ class DurableRegistry:
 
     def _make_ready(self, case: Case) -> bool:
         home, policy = self._home, self._home.policy
+        for kind, name in list_plugins(case.study):
+            if name not in policy.plugins or not plugins.is_installed(kind, name):
+                raise Refused(Refusal.PLUGIN)
         epsilon = studies.screen(home, case).epsilon(policy.delta)
         if case.state == "pending":
             automatic = policy.auto_approve > 0 and epsilon <= policy.auto_approve
@@ -131,6 +136,8 @@ class DurableRegistry:
             if not ledger.has_begun(case.digest):
                 charge = studies.screen(home, case)
                 cohorts = study_cohorts(home, case.study, case.snapshot)
+                if case.proposal.plan.is_correlated:
+                    Workspace(home, case.digest).make_secret()
                 ledger.reserve(case.digest, cohorts, charge)
                 home.log.append("charged", proposal=case.digest, cohorts=[*cohorts], **vars(charge))
                 _logger.info(f"{case.proposal.name} has begun.")
@@ -155,7 +162,7 @@ class DurableRegistry:
             raise Refused(Refusal.ROUND_USED)
         release = plan.by_statistic[round.statistic]
         lattice = Lattice.of(plan, release, registries=len(set(round.roster)))
-        return np.frombuffer(content, lattice.dtype)
+        return np.frombuffer(content, np.uint8 if plan.bits(release) else lattice.dtype)
 
     def end(self, ending: Ending, weights: NDArray | None) -> bool:
         case = studies.find(self._home, ending.proposal)
@@ -175,13 +182,7 @@ class DurableRegistry:
             return True
         if ending.model is None or weights is None:
             return False
-        try:
-            model = unpack_model(Packed(ending.model.encode(), weights.tobytes()), folder, "cpu")
-        except EpsiloError as error:
-            raise Refused(Refusal.MALFORMED) from error
-        if model.study.model_dump() != case.study.model_dump():
-            raise Refused(Refusal.MALFORMED)
-        model.save(folder)
+        take_delivery(case, Packed(ending.model.encode(), weights.tobytes()), folder)
         _logger.info(f"{case.proposal.name} has delivered its model. See `epsilo registry models`.")
         return True
 
@@ -216,6 +217,7 @@ class DurableRegistry:
                 proposal=case.proposal,
                 holdings=Crew(holdings, self._others) if self._others else holdings,
                 parts=parts,
+                secret=workspace.read_secret() if case.proposal.plan.is_correlated else None,
             )
             self._held = key, engagement
         return self._held[1]

@@ -1,16 +1,18 @@
 """Answers one round: checks what is asked, and leads the records to the gate."""
 
+import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..models.weights import count_weights, load_weights
+from ..privacy.correlation import Correlation
 from ..privacy.gate import Gate
 from ..privacy.masks import add_masks
 from ..privacy.noise import Share, Vector
-from ..privacy.plan import COUNTS, Part
+from ..privacy.plan import COUNTS, Part, Statistic
 from ..privacy.policy import Refusal, Refused
 from ..privacy.randomness import Keys, system_key
 from ..protocol.identity import Identity, digest
@@ -30,17 +32,22 @@ class Engagement:
     keys: Keys = system_key
     masks: bool = True
     """A simulation leaves them out, since they cancel."""
+    secret: bytes | None = None
+    """The lasting key of correlated noise. One that will never restart may draw its own."""
+    _correlations: dict[str, Correlation] = field(default_factory=dict)
 
     def release(
         self, round: Round, weights: NDArray | None, charge: Callable[[Share], Share]
     ) -> Share:
         members, own = self.proposal.members, self.identity.member.name
-        roster = set(round.roster)
+        plan, roster = self.proposal.plan, set(round.roster)
         if not ({own} <= roster <= members.keys() and len(roster) >= self.proposal.quorum):
             raise Refused(Refusal.ROSTER)
+        if plan.is_correlated and plan.masked and roster != members.keys():
+            raise Refused(Refusal.ROSTER)  # later shares would not take back the earlier ones
         peers = [bytes.fromhex(members[name].mask_key) for name in roster - {own} if self.masks]
         gate = Gate(
-            plan=self.proposal.plan,
+            plan=plan,
             registries=len(roster),
             parts=self.parts,
             mask=lambda share: add_masks(
@@ -51,10 +58,19 @@ class Engagement:
             ),
             charge=charge,
             keys=self.keys,
+            correlation=self._correlate(round.statistic),
+            reach=round.reach,
         )
         if round.statistic in COUNTS:
             return gate.release(round.statistic, round.number, self.holdings.count(round.statistic))
         return self._release_at_weights(gate, round, weights)
+
+    def _correlate(self, statistic: Statistic) -> Correlation | None:
+        release = self.proposal.plan.by_statistic.get(statistic)
+        if release and release.is_correlated and statistic not in self._correlations:
+            key, patients = self.secret or self.keys(), self.holdings.grouping.identifiers
+            self._correlations[statistic] = Correlation(key, release.bands, patients)
+        return self._correlations.get(statistic)
 
     def _release_at_weights(self, gate: Gate, round: Round, weights: NDArray | None) -> Share:
         # The masks are bound to the digest, so the weights must be the ones that it names.
@@ -64,17 +80,17 @@ class Engagement:
             source = self.holdings.gradients(round.blueprint, self.keys)
         except ValueError as error:
             raise Refused(Refusal.MALFORMED) from error
-        if len(weights) != count_weights(source.model):
+        if len(weights) != (1 + round.corrected) * (size := count_weights(source.model)):
             raise Refused(Refusal.MALFORMED)
         load_weights(source.model, weights)
         if round.statistic != "gradients":
             appraisal = self.holdings.appraise(round.statistic, round.blueprint, self.keys)
             return gate.release(round.statistic, round.number, appraisal)
-        local = weights
+        steps = itertools.count(1)
 
         def descend(noised: Vector) -> None:
-            nonlocal local
-            local = (local - round.local_step_size * noised).astype(np.float32)
-            load_weights(source.model, local)
+            moved = noised[:size] + (next(steps) * weights[size:] if round.corrected else 0)
+            local = weights[:size] - round.local_step_size * moved
+            load_weights(source.model, local.astype(np.float32))
 
-        return gate.release("gradients", round.number, source, descend)
+        return gate.release("gradients", round.number, source, descend, decay=1 - round.pull)

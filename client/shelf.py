@@ -48,13 +48,12 @@ def _describe(folder: Path) -> Shelved:
 def find_model(home: RegistryHome, name: str) -> Shelved:
     """Return the one in service, the latest that a study delivered, or one by its hash's start."""
     models, hash = list_models(home), name.lower()
-    if name == CURRENT:
-        if (hash := in_service(home)) is None:
-            raise EpsiloError("No model is in service. Choose one with `epsilo registry promote`.")
-    elif named := [model for model in models if (model.name, model.kind) == (name, "federated")]:
-        return named[-1]
-    found = [model for model in models if model.sha256.startswith(hash)]
-    if len(hash) < _SHORTEST_HASH or len({model.sha256 for model in found}) != 1:
+    if name == CURRENT and (hash := in_service(home) or "") == "":
+        raise EpsiloError("No model is in service. Choose one with `epsilo registry promote`.")
+    found = [m for m in models if len(hash) >= _SHORTEST_HASH and m.sha256.startswith(hash)]
+    if not found and name != CURRENT:  # a coordinator chooses names, so a hash comes first
+        found = [model for model in models if (model.name, model.kind) == (name, "federated")][-1:]
+    if len({model.sha256 for model in found}) != 1:
         hint = suggest(name, [m.name for m in models]) if models else "None has been delivered."
         raise EpsiloError(f"{name!r} is no folder, and no model here has that name or hash. {hint}")
     return found[0]

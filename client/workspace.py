@@ -1,4 +1,4 @@
-"""What a registry keeps on disk only while a study is open: frozen weights, and a cache."""
+"""What a registry keeps on disk only while a study is open: frozen weights, a key and a cache."""
 
 import shutil
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from pathlib import Path
 from numpy.typing import NDArray
 
 from ..privacy.policy import Refusal, Refused
+from ..privacy.randomness import system_key
 from ..protocol.home import write_private
 from ..protocol.identity import digest
 from ..study.coders import has_frozen_weights
+from ..study.errors import EpsiloError
 from ..study.schema import Study
 from .home import RegistryHome
 
@@ -22,6 +24,22 @@ class Workspace:
     @property
     def _frozen(self) -> Path:
         return self.home.subfolder("frozen") / self.proposal
+
+    @property
+    def _secret(self) -> Path:
+        return self.home.subfolder("cache") / f"{self.proposal}-noise.key"
+
+    def make_secret(self) -> None:
+        """It is in the cache, which no backup holds. Used twice, its noise would cancel."""
+        write_private(self._secret, system_key())
+
+    def read_secret(self) -> bytes:
+        try:
+            return self._secret.read_bytes()
+        except FileNotFoundError:
+            raise EpsiloError(
+                f"{self._secret}: This is lost, so withdraw from the study."
+            ) from None
 
     def receive(self, study: Study, frozen: NDArray | None) -> None:
         """Store the public weights that come with a proposal, if they are those that it names."""
@@ -50,3 +68,4 @@ class Workspace:
     def clear(self) -> None:
         self.clear_cache()
         self._frozen.unlink(missing_ok=True)
+        self._secret.unlink(missing_ok=True)

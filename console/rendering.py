@@ -10,7 +10,7 @@ import jinja2
 
 from ..models.quality import NOT_ASSESSED
 from ..study.guarantee import format_epsilon
-from .terms import name_statistic
+from ..study.provenance import name_statistic
 
 _UNITS = (("day", 86_400), ("hour", 3600), ("minute", 60), ("second", 1))
 

@@ -3,22 +3,11 @@
 import math
 
 from ..privacy.accounting import plan_epsilon
+from ..privacy.mechanisms import list_plugins
 from ..privacy.plan import Plan
 from ..protocol.messages import Proposal
 from ..study.guarantee import WHO_ADDS_NOISE, Guarantee, format_epsilon
-
-_STATISTICS = {
-    "patients": "the number of patients",
-    "labels": "counts of each code",
-    "words": "counts of words",
-    "gradients": "updates to the model",
-    "retained": "accuracy during training",
-    "quality": "results on held-back patients",
-}
-
-
-def name_statistic(statistic: str) -> str:
-    return _STATISTICS.get(statistic, statistic)
+from ..study.provenance import name_statistic
 
 
 def list_terms(proposal: Proposal) -> dict[str, str]:
@@ -43,6 +32,8 @@ def list_terms(proposal: Proposal) -> dict[str, str]:
         "Releases": ";\n".join(releases).capitalize(),
         "Held back": f"{100 * plan.held_back:g}% of patients are not trained on",
         "Noise": plan.noise.capitalize(),
+        "Mechanism": "; ".join(dict.fromkeys(map(str, plan.releases))),
+        "Plug-ins": ", ".join(name for _, name in list_plugins(study)),
         "Quorum": f"{proposal.quorum} of {everyone} must answer in each round",
     }
     return {term: value for term, value in terms.items() if value}

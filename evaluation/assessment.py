@@ -1,5 +1,7 @@
 """From histograms of held-back patients to a model's figures, confidences and thresholds."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression, minimize
@@ -10,16 +12,18 @@ from ..models.quality import Assessment, Estimate, Figures, Point, Reliability, 
 from ..models.saved import Model, assemble_coder
 from ..models.weights import Weights
 from ..study.provenance import Provenance
-from ..study.schema import Abstention, Study
+from ..study.relations import find_screen
+from ..study.schema import Study
 from .histograms import BINS, CENTRES, EDGES, CodeCounts, Histogram, Layout
-from .intervals import Numbers, estimate_calibration_error, estimate_macro_f1
-from .thresholds import count_trusted_bins
+from .intervals import Numbers, Proportion, estimate_calibration_error, estimate_macro_f1
+from .thresholds import count_safe_bins, count_trusted_bins
 
 CALIBRATION_GROUPS = 5
 
 _CURVE_WEIGHT = 50  # patients for which the fitted curve counts, in each bin
-_FEWEST_FOR_F1 = 5  # patients who are expected to have a code, and as many deviations over 2
+_FEWEST_FOR_F1 = 5  # patients who are expected to have a code, and as many deviations
 _POINTS = 20
+_CHOSEN = 0.995  # the level of an interval at a threshold that the same patients chose
 
 
 def complete_model(
@@ -34,13 +38,27 @@ def complete_model(
 def assess(study: Study, blueprint: Blueprint, total: Noised) -> Assessment:
     """`total` is the sum of the patients' vectors, with or without noise."""
     histograms, counts = Layout(study, blueprint).decode(total)
-    tasks = {}
+    wanted, screen, tasks, trusted = study.abstention, find_screen(study), {}, []
     for number, (name, histogram) in enumerate(zip(name_fields(study), histograms, strict=True)):
-        f1 = {}
-        if number < len(counts):
+        goal: dict[str, Any] = {"target": wanted.target(name), "confidence": wanted.confidence}
+        most, limit, f1 = BINS, "", {}
+        if number == len(counts):
+            # Its chance is below each task's, so a record that passes has no task under review.
+            most, limit = min(trusted), "Some task would still need review."
+        else:
             f1 = _measure_codes(counts[number], blueprint.codes[number], histogram)
-        tasks[name] = _assess_field(histogram, study.abstention, name, f1)
-    return Assessment(confidence=study.abstention.confidence, tasks=tasks)
+        if screen and number == screen.task:
+            positive = blueprint.locate_codes(study)[number] == screen.positive
+            found = Proportion(counts[number].hits @ positive, 0, counts[number].deviations[0] ** 2)
+            most = count_safe_bins(histogram, found, **goal)
+            limit = "Its mistakes are too many beside the number of positive records."
+        trusted.append(count_trusted_bins(histogram, **goal, most=most))
+        patients, reason = max(0, round(histogram.accuracy().trials / blueprint.weighing.mean)), ""
+        if not trusted[-1]:
+            alone = most < BINS and count_trusted_bins(histogram, **goal)
+            reason = limit if alone else _explain(histogram, patients, **goal)
+        tasks[name] = _describe(histogram, patients, trusted[-1], goal["target"], reason, f1)
+    return Assessment(confidence=wanted.confidence, tasks=tasks)
 
 
 def decide(assessment: Assessment | None, chances: Numbers) -> tuple[Numbers, NDArray[np.bool_]]:
@@ -53,9 +71,10 @@ def decide(assessment: Assessment | None, chances: Numbers) -> tuple[Numbers, ND
     return confidences, automatic
 
 
-def _assess_field(histogram: Histogram, wanted: Abstention, name: str, f1: dict) -> Reliability:
-    target, whole = wanted.target(name), histogram.accuracy()
-    trusted = count_trusted_bins(histogram, target=target, confidence=wanted.confidence)
+def _describe(
+    histogram: Histogram, patients: int, trusted: int, target: float, reason: str, f1: dict
+) -> Reliability:
+    whole = histogram.accuracy()
     right, wrong = _denoise(histogram.right), _denoise(histogram.wrong)
     confidences, figures, curve = _fit_confidences(right, wrong, histogram.deviation), Figures(), ()
     if accuracy := whole.estimate():
@@ -63,20 +82,20 @@ def _assess_field(histogram: Histogram, wanted: Abstention, name: str, f1: dict)
             accuracy=accuracy,
             calibration_error=_measure_calibration(histogram, confidences, right + wrong),
             coverage=histogram.coverage(trusted).estimate() if trusted else None,
-            retained_accuracy=histogram.accuracy(trusted).estimate() if trusted else None,
+            retained_accuracy=histogram.accuracy(trusted).estimate(_CHOSEN) if trusted else None,
             **f1,
         )
         curve = trace_curve(
             np.cumsum(right + wrong), np.cumsum(right), least=5 * histogram.deviation
         )
     return Reliability(
-        patients=max(0, round(whole.trials)),
+        patients=patients,
         figures=figures,
         curve=curve,
         calibration=tuple(zip(expit(CENTRES[::-1]), confidences[::-1].round(6), strict=True)),
         target=target,
         threshold=EDGES[trusted - 1] if trusted else None,
-        reason="" if trusted else _explain(histogram, target, wanted.confidence),
+        reason=reason,
     )
 
 
@@ -122,22 +141,26 @@ def _measure_calibration(histogram: Histogram, confidences: Numbers, sizes: Numb
 def _measure_codes(counts: CodeCounts, trained: dict[str, float], histogram: Histogram) -> dict:
     """Choose codes by how common they were in training, so that this noise has no say in it."""
     shares = np.array(list(trained.values())) / sum(trained.values())
-    fewest = _FEWEST_FOR_F1 * max(1, counts.deviations[0] / 2)
-    common = shares * histogram.accuracy().trials >= fewest
-    f1 = estimate_macro_f1(counts.hits[common], counts.misses[common], noise=counts.deviations)
+    expected = shares * histogram.accuracy().trials
+    common = expected >= _FEWEST_FOR_F1 * max(1, counts.deviations[0])
+    hits, misses, least = counts.hits[common], counts.misses[common], expected[common]
+    f1 = estimate_macro_f1(hits, misses, noise=counts.deviations, least=least)
     return {"macro_f1": f1, "macro_f1_codes": int(common.sum())}
 
 
-def _explain(histogram: Histogram, target: float, confidence: float) -> str:
+def _explain(histogram: Histogram, count: int, target: float, confidence: float) -> str:
     whole = histogram.accuracy()
     wanted = f"{100 * target:g}% accuracy with {100 * confidence:g}% confidence"
-    patients = f"About {max(0, round(whole.trials)):,} labelled patients"
+    patients = f"About {count:,} labelled patients"
     if whole.flawless().doubt(target) > 1 - confidence:
         remedy = "more patients or a larger epsilon" if histogram.deviation else "more patients"
         return f"{patients} cannot show {wanted}, even with no mistake. That needs {remedy}."
     best = max(map(histogram.accuracy, range(1, BINS, 2)), key=lambda own: own.least(confidence))
+    if best.hits <= 0:
+        return f"{patients} do not show {wanted}. Hardly any is coded rightly."
     share, right = (
-        min(1, max(0, x)) for x in (best.trials / whole.trials, best.hits / best.trials)
+        min(1, max(0, x))
+        for x in (best.trials / whole.trials, best.hits / max(best.trials, best.hits))
     )
     return (
         f"{patients} do not show {wanted}. The best evidence is for the surest {share:.0%}, of "

@@ -13,7 +13,7 @@ from ..models.corpus import Corpus
 from ..models.design import Coder
 from ..models.glossary import NO_CODE
 from ..models.scores import Scores
-from ..records.patients import INAPPLICABLE, MISSING, Grouping, Indices
+from ..records.patients import INAPPLICABLE, Grouping, Indices
 from ..study.relations import find_parents, find_screen
 from ..study.schema import StudyFile
 from .metrics import find_judged
@@ -38,11 +38,13 @@ class Choices:
     def judge(self, labels: Indices) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Return, as [records, fields], which have anything to be judged on, and which are right.
 
-        A cancer code for a benign report is wrong. All together, a record needs every label.
+        A cancer code for a benign report is wrong. All together, a record needs every label, and
+        one that is rightly screened out is left out, or the benign alone could meet the target.
         """
         counted, agrees = find_judged(self.codes, labels), self.codes == labels
         if labels.shape[1] > 1:
-            counted = np.column_stack([counted, (labels != MISSING).all(axis=1)])
+            whole = counted.all(axis=1)
+            counted = np.column_stack([counted, whole])
             agrees = np.column_stack([agrees, agrees.all(axis=1)])
         return counted, agrees & counted
 
@@ -129,5 +131,5 @@ def _screen(study: StudyFile, ranked: Indices, chances: NDArray) -> NDArray[np.f
         others = np.arange(chances.shape[1]) != screen.task
         ranked[out[:, None] & others] = INAPPLICABLE
         chances = np.where(others, chances * np.where(out, 0, own)[:, None], chances)
-        together = np.where(out, own, together)
+        together = np.where(out, 0, together)
     return np.column_stack([chances, together]) if chances.shape[1] > 1 else chances

@@ -21,22 +21,33 @@ _COMPARED: tuple[Metric, ...] = "accuracy", "recall"
 def judge(
     gates: Gates, model: Model, cases: Cases | Files, *, against: Model | None = None
 ) -> Verdict:
-    if not (gates.require or gates.fitness or against):
-        raise EpsiloError(
-            "There is nothing to judge. Give the gates a [[require]] or [fitness] table, or give "
-            "a model to compare with."
-        )
     cases = cases if isinstance(cases, Cases) else Cases.read(cases, model.study, gates.by)
     groups = {
         f", {by} {name}": rows for by, own in cases.groups.items() for name, rows in own.items()
     }
     outcomes = Outcomes.of(model, cases.patients)
     checks = itertools.chain(
+        _check_targets(gates, outcomes),
         _check_requirements(gates, outcomes, groups),
         _compare(gates, outcomes, against, {"": EVERYONE, **groups}) if against else (),
         check_fitness(gates.fitness, outcomes, cases, gates.confidence) if gates.fitness else (),
     )
     return conclude(gates, model, [cases.sha256], checks, against)
+
+
+def _check_targets(gates: Gates, outcomes: Outcomes) -> Iterator[Check]:
+    """Thresholds were set on other patients, and by someone else."""
+    level = 1 - 2 * (1 - gates.confidence) / len(outcomes.fields)
+    for name, field in outcomes.fields.items():
+        if found := outcomes.proportion("precision", field).estimate(level):
+            target = outcomes.model.study.abstention.target(name)
+            yield Check(
+                gate="target",
+                subject=name,
+                result=rate(found.high >= target - gates.comparison.tolerance),
+                finding=f"what is coded automatically is {found.value:.3f} right, and the model's "
+                f"own target is {target:g}",
+            )
 
 
 def _check_requirements(gates: Gates, outcomes: Outcomes, groups: dict) -> Iterator[Check]:

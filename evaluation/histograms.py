@@ -2,7 +2,7 @@
 
 For each field it holds a histogram of the coder's chance, once for records that it got right and
 once for those it got wrong. For each task it then holds each code's hits and misses. A patient
-weighs one in each field, spread over their records, and their whole vector is shorter than one.
+weighs at most one in each field, and their whole vector is shorter than one.
 
 A threshold needs the sum of all bins above it, in which independent noise would pile up. So each
 record is smeared over its own bin and the later ones, by the square root of the matrix that takes
@@ -79,7 +79,7 @@ class Layout:
     def __init__(self, study: Study, blueprint: Blueprint) -> None:
         self._kept, self._fields = blueprint.locate_codes(study), len(name_fields(study))
         self._lists = [len(task.code_list.codes) for task in study.tasks.values()]
-        self._codes = sum(map(len, self._kept))
+        self._codes, self._cap = sum(map(len, self._kept)), blueprint.weighing.cap
         self._bin_scale = _LENGTH * math.sqrt((1 - _FOR_CODES) / self._fields)
         hit_scale = _LENGTH * math.sqrt(_FOR_CODES / len(self._kept))
         self._code_scales = hit_scale, hit_scale / math.sqrt(2)  # a mistake misses two codes
@@ -93,7 +93,7 @@ class Layout:
         for field in range(self._fields):
             records = np.flatnonzero(counted[:, field])
             rows, wrong = owners[records], ~right[records, field]
-            weights = 1 / np.bincount(rows)[rows]
+            weights = 1 / np.maximum(np.bincount(rows)[rows], self._cap)
             entries.append((weights, rows, (2 * field + wrong) * BINS + bins[records, field]))
             if field < len(self._kept):
                 # Codes below zero wrap round to the spare places, and are not counted.

@@ -60,29 +60,38 @@ class Proportion:
             return float(excess(low) < 0)
         return float(brentq(excess, low, high, xtol=1e-5))  # pyright: ignore[reportArgumentType]
 
-    def estimate(self) -> Estimate | None:
+    def estimate(self, level: float = LEVEL) -> Estimate | None:
         if self.trials <= _WIDTH * math.sqrt(self.hit_variance + self.miss_variance):
             return None
         opposite = Proportion(
             self.misses, self.hits, self.miss_variance, self.hit_variance, self.covariance
         )
-        side = (1 + LEVEL) / 2
+        side = (1 + level) / 2
         return _bounded(self.hits / self.trials, self.least(side), 1 - opposite.least(side))
 
 
 def estimate_macro_f1(
-    hits: Numbers, misses: Numbers, *, noise: tuple[float, float] = (0, 0), clustering: float = 1
+    hits: Numbers,
+    misses: Numbers,
+    *,
+    noise: tuple[float, float] = (0, 0),
+    least: Numbers | float = 1,
+    clustering: float = 1,
 ) -> Estimate | None:
-    """Each code has its hits, and its misses of both kinds. `noise` is the deviation of each."""
+    """Each code has its hits, and its misses of both kinds. `noise` is the deviation of each.
+
+    `least` is about how often a code occurs, which keeps noise from taking a divisor to zero.
+    """
     if not len(hits):
         return None
-    value = float(np.mean(2 * hits / np.maximum(2 * hits + misses, 1)))
-    hits, misses = hits.clip(min=0) + 0.5, misses.clip(min=0) + 0.5
+    divisors = np.maximum(2 * hits + misses, least)
+    value = float(np.mean(2 * hits / divisors))
     # The delta method. One mistake is a miss for two codes, which at most doubles its variance.
-    of_hits = (2 * misses) ** 2 * (hits * clustering + noise[0] ** 2)
-    of_misses = (2 * hits) ** 2 * (2 * misses * clustering + noise[1] ** 2)
-    margin = _WIDTH * math.sqrt(((of_hits + of_misses) / (2 * hits + misses) ** 4).sum())
-    return _bounded(value, value - margin / len(hits), value + margin / len(hits))
+    f1 = ((2 * hits + 1) / (divisors + 1.5)).clip(0, 1)
+    of_hits = (2 - 2 * f1) ** 2 * ((hits.clip(min=0) + 0.5) * clustering + noise[0] ** 2)
+    of_misses = f1**2 * (2 * (misses.clip(min=0) + 0.5) * clustering + noise[1] ** 2)
+    margin = _WIDTH * math.sqrt(((of_hits + of_misses) / (divisors + 1.5) ** 2).sum()) / len(hits)
+    return _bounded(value, value - margin, value + margin)
 
 
 def estimate_calibration_error(gaps: Numbers, variances: Numbers, total: float) -> Estimate:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..models.blueprint import Noised
+from ..models.blueprint import Noised, choose_weighing, describe_patients
 from ..models.corpus import Corpus
 from ..models.quality import Estimate, Figures, Point
 from ..models.saved import Model
@@ -78,11 +78,14 @@ def recalibrate(model: Model, cases: Cases | Files, **wanted: float) -> Model:
     cases = cases if isinstance(cases, Cases) else Cases.read(cases, model.study, ())
     given = model.study.abstention.model_dump(exclude={"tasks"} if "accuracy" in wanted else None)
     study = model.study.model_copy(update={"abstention": validate(Abstention, given | wanted)})
-    patients, layout = cases.patients, Layout(study, model.blueprint)
+    patients = cases.patients
+    weighing = choose_weighing(Noised(describe_patients(patients.grouping).sum(axis=0), 0), 1)
+    layout = Layout(study, blueprint := model.blueprint.model_copy(update={"weighing": weighing}))
     choices = choose(model.coder, Corpus(study, patients.texts))
     counts = layout.count(choices, patients.labels, patients.grouping.owners).sum(axis=0)
-    assessment = assess(study, model.blueprint, Noised(counts @ layout.encoding, 0))
-    provenance = model.provenance.made_local()
+    assessment = assess(study, blueprint, Noised(counts @ layout.encoding, 0))
+    kind = "adapted" if model.provenance.kind == "adapted" else "recalibrated"
+    provenance = model.provenance.model_copy(update={"kind": kind})
     return replace(model, study=study, assessment=assessment, provenance=provenance)
 
 

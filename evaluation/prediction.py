@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from ..models.corpus import Corpus
+from ..models.glossary import NO_CODE
 from ..models.quality import NOT_ASSESSED
 from ..models.saved import Model
 from ..records.filling import describe_tumors, fill_items
@@ -51,10 +52,12 @@ class Predictor:
         corpus = Corpus(study, pl.Series(values=texts, dtype=pl.String).fill_null(""))
         choices = choose(model.coder, corpus)
         confidences, automatic = decide(model.assessment, choices.chances)
-        confidences[choices.chances == 0] = np.nan
-        if screen := find_screen(study):  # a code is absent as surely as the record is negative
-            absent = np.nonzero(choices.codes == INAPPLICABLE)
-            automatic[absent] = automatic[absent[0], screen.task]
+        confidences[:, : len(study.tasks)][choices.codes < 0] = np.nan
+        confidences[(choices.codes == NO_CODE).all(axis=1)] = np.nan
+        if screen := find_screen(study):  # codes are absent as surely as the record is negative
+            out = (choices.codes == INAPPLICABLE).any(axis=1)
+            automatic[out] = automatic[out, screen.task, None]
+            confidences[out, -1] = confidences[out, screen.task]
 
         def judge(name: str, field: int) -> list[pl.Series]:
             rounded = confidences[:, field].round(4)

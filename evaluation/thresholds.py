@@ -1,17 +1,21 @@
 """Chooses the threshold with the most coverage that the evidence shows to meet a target."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.special import ndtr
 
 from .histograms import BINS, Histogram
-from .intervals import Numbers
+from .intervals import Numbers, Proportion
 
 _STEP = 0.02  # of the patients: the least by which one candidate covers more than the last
 _DRAWS = 4000
 
 
-def count_trusted_bins(histogram: Histogram, *, target: float, confidence: float) -> int:
-    """Return how many of the surest bins may be coded automatically.
+def count_trusted_bins(
+    histogram: Histogram, *, target: float, confidence: float, most: int = BINS
+) -> int:
+    """Return how many of the surest bins may be coded automatically, up to `most`.
 
     Of many thresholds that all miss the target, one would pass by luck. So each must beat the luck
     of the best of those that have not yet passed (Romano and Wolf's step-down test, 2005).
@@ -27,7 +31,25 @@ def count_trusted_bins(histogram: Histogram, *, target: float, confidence: float
         if not (new := ~passed & (doubts <= level)).any():
             break
         passed |= new
-    return max(np.compress(passed, candidates).tolist(), default=0)
+    return max(
+        (bins for bins in np.compress(passed, candidates).tolist() if bins <= most), default=0
+    )
+
+
+def count_safe_bins(
+    histogram: Histogram, found: Proportion, *, target: float, confidence: float
+) -> int:
+    """Return how many bins a screen may trust, if its mistakes are counted against the positives.
+
+    Where they are rare, a screen could be accurate and yet drop most of them. Mistakes only add up
+    from bin to bin, so each test may have the whole level.
+    """
+    for bins in range(1, BINS):
+        own = histogram.accuracy(bins)
+        kept = replace(found, misses=own.misses, miss_variance=own.miss_variance)
+        if kept.doubt(target) > 1 - confidence:
+            return bins - 1
+    return BINS
 
 
 def _list_candidates(histogram: Histogram, target: float, confidence: float) -> list[int]:

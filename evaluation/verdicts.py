@@ -42,7 +42,8 @@ class Requirement(Frozen):
 
 class Comparison(Frozen):
     tolerance: Share = 0.01
-    """The most that a task's accuracy may fall overall, even if that could be luck."""
+    """The most that a task's accuracy may fall overall, even if that could be luck. It is also
+    the most by which precision may clearly miss the model's own target."""
 
 
 class Drift(Frozen):
@@ -80,7 +81,7 @@ def load_gates(path: str | Path) -> Gates:
 
 
 class Check(Frozen):
-    gate: Literal["require", "comparison", "fitness", "drift"]
+    gate: Literal["target", "require", "comparison", "fitness", "drift"]
     subject: str
     result: Literal["passed", "failed", "not judged"]
     finding: str

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 from scipy.special import ndtri
 
-from ..records.patients import Indices
+from ..records.patients import Grouping, Indices
 from ..records.words import BUCKETS
 from ..study.coders import Transformer
 from ..study.frozen import Frozen
@@ -20,6 +20,8 @@ from ..study.schema import MAX_CODES, Study
 from .glossary import Glossary, read_glossaries
 
 MAX_WORD_WEIGHTS = 2**27
+FURTHER_RECORD, MOST_FURTHER = 1 / 8, 4
+"""The count of patients also counts their records after the first: so heavily, and so many."""
 
 # How many codes that no patient has may be kept by chance, among those with and without wording.
 _FALSE_DESCRIBED, _FALSE_UNDESCRIBED = 16.0, 1.0
@@ -39,6 +41,34 @@ class Noised:
     deviation: float
 
 
+class Weighing(Frozen):
+    """How an evaluation weighs records, when a patient may weigh at most one."""
+
+    cap: float = Field(default=1, ge=1, le=100)
+    """Each record weighs one over this, or over its patient's number of records if that is more."""
+    mean: float = Field(default=1, gt=0, le=1)
+    """About what a patient then weighs."""
+
+
+def describe_patients(grouping: Grouping) -> NDArray[np.float64]:
+    """Return each patient's row of the first count."""
+    further = np.minimum(grouping.sizes - 1, MOST_FURTHER)
+    return np.column_stack([np.ones(len(grouping)), FURTHER_RECORD * further])
+
+
+def choose_weighing(patients: Noised, held_back: float) -> Weighing:
+    """Users count reports, and those of patients with many may be harder, so weigh them alike.
+
+    That thins the evidence, so it is done only as far as there are patients enough.
+    """
+    count, further = patients.values.clip(min=1e-9)
+    extra = max(0, further - 2 * patients.deviation) / FURTHER_RECORD / count
+    affordable = math.sqrt(count * held_back) / max(20, patients.deviation)
+    cap = float(np.clip(min(1 + 10 * extra, affordable), 1, 100))
+    # As if the number of records were geometric.
+    return Weighing(cap=cap, mean=min(1, (1 + extra) * (1 - (extra / (1 + extra)) ** cap) / cap))
+
+
 class Blueprint(Frozen):
     codes: tuple[Annotated[dict[str, Count], Field(min_length=1, max_length=MAX_CODES)], ...]
     """For each task, the codes that have weights of their own, with about how many have each."""
@@ -48,6 +78,7 @@ class Blueprint(Frozen):
     """The words that stand clear of the noise, with about what share of patients has each."""
     described: dict[Bucket, Frequency] = {}
     """The other words of the kept codes' descriptions."""
+    weighing: Weighing = Weighing()
 
     @model_validator(mode="after")
     def _limit_size(self) -> Self:

@@ -4,27 +4,22 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ..study.guarantee import format_epsilon
-from ..study.provenance import Ancestor, Provenance
+from ..study.provenance import Ancestor, Provenance, name_statistic
 from ..study.schema import Study
 from .blueprint import Blueprint
 from .quality import NOT_ASSESSED, Assessment, Reliability
 
+_LOCAL = (
+    "**This model carries no guarantee, and must stay at the registry that {}.** {} fitted to that "
+    "registry's records without noise. The model that it started from promises what follows.\n\n"
+)
 _STANDING = {
     "federated": "",
     "simulated": "**This model carries no guarantee.** It comes from a simulation, whose noise "
     "follows from a seed. Protect it as you would the records. A real study with the same plan "
     "would promise what follows.\n\n",
-    "adapted": "**This model carries no guarantee, and must stay at the registry that adapted or "
-    "recalibrated it.** It was fitted to that registry's records without noise. The model that it "
-    "started from promises what follows.\n\n",
-}
-_STATISTICS = {
-    "patients": "The number of patients",
-    "labels": "How many have each code",
-    "words": "How many have each hashed word",
-    "gradients": "Gradients",
-    "retained": "The accuracy of what is not abstained on",
-    "quality": "Histograms of the model's results",
+    "adapted": _LOCAL.format("adapted it", "It was"),
+    "recalibrated": _LOCAL.format("recalibrated it", "Its thresholds were"),
 }
 
 
@@ -51,14 +46,15 @@ def write_card(
         ([_plain(n), _plain(own or "simulated")] for n, own in provenance.registries.items()),
     )
     plan = _table(
-        ["Release", "Patients", "Steps", "Sampling rate", "Bound", "Noise multiplier"],
+        ["Release", "Patients", "Steps", "Sampling rate", "Bound", "Noise multiplier", "Method"],
         (
             [
-                _STATISTICS.get(release.statistic, _plain(release.statistic)),
+                _plain(name_statistic(release.statistic).capitalize()),
                 _plain(release.part.replace("_", " ")),
                 f"{release.steps:,}",
                 *(f"{x:.4g}" for x in (release.sampling_rate, release.bound)),
                 f"{release.noise_multiplier:.4g}",
+                _plain(release.method),
             ]
             for release in provenance.releases
         ),
@@ -74,7 +70,7 @@ A `{study.model.kind}` coder trained with Epsilo.
 
 ## Results
 
-{_write_results(assessment, provenance)}
+{_write_results(assessment, provenance, blueprint.weighing.cap)}
 
 ## Guarantee
 
@@ -100,13 +96,14 @@ patients. Each patient is in one part, so the study costs what its dearer part d
 {_write_ancestry(provenance.ancestors)}"""
 
 
-def _write_results(assessment: Assessment | None, provenance: Provenance) -> str:
+def _write_results(assessment: Assessment | None, provenance: Provenance, cap: float) -> str:
     if assessment is None:
         return NOT_ASSESSED
     tasks = {_plain(name): own for name, own in assessment.tasks.items()}
     source = "held-back patients, and the intervals include the noise"
-    if provenance.kind == "adapted":
-        source = "one registry's own records"
+    weighing = f"A patient's records count as at most {cap:.2g}."
+    if provenance.kind in ("adapted", "recalibrated"):
+        source, weighing = "one registry's own records", ""
     figures = _table(
         ["Task", "Patients", "Accuracy", "Macro-F1 of common codes", "Calibration error"],
         ([name, f"{own.patients:,}", *_describe_figures(own)] for name, own in tasks.items()),
@@ -119,8 +116,8 @@ def _write_results(assessment: Assessment | None, provenance: Provenance) -> str
         ),
     )
     reasons = "".join(f"\n- {n}: {_plain(own.reason)}" for n, own in tasks.items() if own.reason)
-    return f"""Each figure has its 95% interval, and weighs each patient alike. They are from \
-{source}. Rare codes cannot be measured so, and do worse: `epsilo evaluate` includes them.
+    return f"""Each figure has its 95% interval. They are from {source}. \
+{weighing} Rare codes cannot be measured so, and do worse; `epsilo evaluate` has them.
 
 {figures}
 

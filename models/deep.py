@@ -91,27 +91,33 @@ def is_out_of_memory(error: Exception) -> bool:
     return known or "allocate memory" in str(error)
 
 
-class Lexicon(nn.Embedding):
-    """A vector for each token: of a public tokenizer, or for each word that the counts kept."""
+class Vocabulary:
+    """Numbers each token: of a public tokenizer, or each word that the counts kept."""
 
-    def __init__(self, study: Study, settings: Embedded, blueprint: Blueprint) -> None:
-        public, width = study.attachments, settings.embedding
-        if public.tokenizer is None:
+    def __init__(self, study: Study, settings: Deep, blueprint: Blueprint) -> None:
+        if (tokenizer := study.attachments.tokenizer) is None:
             self._rows = np.zeros(BUCKETS, dtype=np.int64)  # row 0 is for any other word
             self._rows[list(blueprint.words)] = np.arange(len(blueprint.words)) + 1
         else:
-            self._rows = np.arange(load_tokenizer(public.tokenizer).get_vocab_size())
-        if public.encoder is not None:
-            width = json.loads(public.encoder)["shape"][1]
-        super().__init__(int(self._rows.max()) + 1, width, sparse=True)
-        self._max_tokens = settings.max_tokens
+            self._rows = np.arange(load_tokenizer(tokenizer).get_vocab_size())
+        self.size, self._max_tokens = int(self._rows.max()) + 1, settings.max_tokens
+
+    def look_up(self, corpus: Corpus, record: int) -> Indices:
+        """Return the number of each token of a record."""
+        tokens = corpus.words if corpus.study.attachments.tokenizer is None else corpus.subwords
+        return self._rows[tokens[record][: self._max_tokens]]
+
+
+class Lexicon(nn.Embedding):
+    """A vector for each token of a vocabulary."""
+
+    def __init__(self, study: Study, settings: Embedded, blueprint: Blueprint) -> None:
+        public, vocabulary = study.attachments, Vocabulary(study, settings, blueprint)
+        width = json.loads(public.encoder)["shape"][1] if public.encoder else settings.embedding
+        super().__init__(vocabulary.size, width, sparse=True)
+        self.look_up = vocabulary.look_up
         with torch.no_grad():
             if public.weights is not None:
                 given = safetensors.torch.load(public.weights)["weight"][: len(self.weight)]
                 self.weight[: len(given)] = (given - given.mean(dim=0)) / given.std(dim=0).mean()
             self.weight.div_(width**0.5)
-
-    def look_up(self, corpus: Corpus, record: int) -> Indices:
-        """Return the row of each token of a record."""
-        tokens = corpus.words if corpus.study.attachments.tokenizer is None else corpus.subwords
-        return self._rows[tokens[record][: self._max_tokens]]

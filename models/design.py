@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import torch
 
-from ..study.coders import MTCNN, HiSAN, Linear, Transformer
+from ..study.coders import MTCNN, HiSAN, Linear, Plugin, Transformer
 from ..study.errors import EpsiloError
 from ..study.schema import Study
-from .blueprint import MAX_WORD_WEIGHTS, Blueprint, Noised, draw_blueprint
+from .blueprint import MAX_WORD_WEIGHTS, Blueprint, Noised, choose_weighing, draw_blueprint
 from .deep import DeepCoder, Lexicon
 from .glossary import read_glossaries
 from .hisan import AttentionCoder
 from .linear import LinearCoder
 from .mtcnn import ConvolutionalCoder
+from .plugin import PluginCoder
 from .transformer import TransformerCoder
 from .weights import Weights, read_weights
 
@@ -66,17 +67,22 @@ def build_coder(study: Study, blueprint: Blueprint) -> Coder:
             return AttentionCoder(study, study.model, blueprint)
         case Transformer():
             return TransformerCoder(study, study.model, blueprint)
+        case Plugin():
+            with seeded(0):  # what is not trained must be the same at every registry
+                return PluginCoder(study, study.model, blueprint)
 
 
 def design_coder(study: Study, counts: Mapping[str, Noised], *, seed: int) -> Design:
     blueprint = draw_blueprint(study, counts["labels"], counts.get("words"))
+    weighing = choose_weighing(counts["patients"], study.training.held_back)
+    blueprint = blueprint.model_copy(update={"weighing": weighing})
     with seeded(seed):
         return design_from(study, blueprint, build_coder(study, blueprint))
 
 
 def design_from(study: Study, blueprint: Blueprint, coder: Coder) -> Design:
     model = study.model
-    pace = PACES[model.train if isinstance(model, Transformer) else model.kind]
+    pace = PACES.get(model.train if isinstance(model, Transformer) else model.kind, GENERAL_PACE)
     return Design(blueprint.model_dump_json(), read_weights(coder), pace)
 
 
@@ -95,7 +101,7 @@ def require_usable(study: Study) -> None:
     if isinstance(study.model, Linear):
         return
     try:
-        with torch.device("meta"):
+        with torch.device("cpu" if isinstance(study.model, Plugin) else "meta"):
             sketch = build_coder(study.with_weights(None), sketch_blueprint(study))
         assert isinstance(sketch, DeepCoder)
         codes = sum(len(task.code_list.codes) for task in study.tasks.values())
@@ -105,6 +111,8 @@ def require_usable(study: Study) -> None:
             most += described * lexicon.embedding_dim
         if most > MAX_WEIGHTS:
             raise ValueError(f"It may have {most:,} weights, and the most is {MAX_WEIGHTS:,}")
+        if isinstance(sketch, PluginCoder):
+            sketch.require_sound()
         if isinstance(study.model, Transformer):
             TransformerCoder(study, study.model, sketch_blueprint(study)).require_sound()
     except (ValueError, RuntimeError, IndexError) as error:

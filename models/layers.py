@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mkldnn
 
+from ..study.errors import EpsiloError
+
 Dropout = Callable[[Tensor, float], Tensor]
 
 _LENGTH = 8.0  # the longer, the more of a clipped gradient goes to the heads
@@ -33,6 +35,15 @@ def dropout_from(take: Callable[[int], bytes]) -> Dropout:
         return values * factors.mul_(256 / (256 - dropped)).view(values.shape)
 
     return dropout
+
+
+def refuse_batch_norm(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            raise EpsiloError(
+                f"Layer {name!r} ({type(layer).__name__}) mixes the patients of a batch. Replace "
+                "it with GroupNorm or LayerNorm."
+            )
 
 
 def standardise(vectors: Tensor) -> Tensor:

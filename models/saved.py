@@ -63,7 +63,7 @@ class Model:
         parts = {name: getattr(self, name) for name in _Record.model_fields if name != "format"}
         record = json.loads(_Record(**parts).model_dump_json())
         tensors = {
-            name: (tensor.float() if tensor.is_floating_point() else tensor).cpu()
+            name: (tensor.float() if tensor.is_floating_point() else tensor).to("cpu", copy=True)
             for name, tensor in self.coder.state_dict().items()
         }
         weights = safetensors.torch.save(tensors, {"record": _digest(record)})

@@ -15,18 +15,18 @@ from ..study.guarantee import Guarantee
 from ..study.provenance import Provenance, Released
 from ..study.schema import Delta
 from ..study.validation import validate
-from .plan import Mechanism, Plan
+from .plan import Event, Plan
 
 _ROOT_FINDING_ERROR = 1e-9
 _RDP_ORDERS = (2, 3, 4, 8, 16, 32, 64, 256)
 _MIXTURE_COARSENESS = 10  # a mixture's distribution is far slower to build
 
 
-Exposure = Sequence[tuple[Mechanism, int]]
-"""Mechanisms, each with how many copies of one patient are in its sum."""
+Exposure = Sequence[tuple[Event, int]]
+"""Events, each with how many copies of one patient are in its sum."""
 
 
-class _Question(Mechanism):
+class _Question(Event):
     delta: Delta
 
 
@@ -44,9 +44,9 @@ def plan_epsilon(plan: Plan, overlap: int = 1) -> float:
     epsilons = []
     for parts in itertools.combinations_with_replacement(plan.by_part, overlap):
         if plan.noise == "local":
-            exposure = [(release, 1) for part in parts for release in part]
+            exposure = [(release.event, 1) for part in parts for release in part]
         else:
-            exposure = list(Counter(release for part in parts for release in part).items())
+            exposure = [(r.event, n) for r, n in Counter(r for part in parts for r in part).items()]
         epsilons.append(_compose(exposure, delta=plan.delta))
     return max(epsilons)
 
@@ -69,7 +69,10 @@ def state_provenance(plan: Plan, **others: Any) -> Provenance:
     """Return what a model's card says of how it was made."""
     return Provenance(
         guarantee=state_guarantee(plan),
-        releases=tuple(Released(**release.model_dump()) for release in plan.releases),
+        releases=tuple(
+            Released(**release.model_dump(include=set(Released.model_fields)), method=str(release))
+            for release in plan.releases
+        ),
         **others,
     )
 
@@ -84,20 +87,24 @@ def gaussian_epsilon(mu: float, *, delta: float) -> float:
 
 
 def exact_mu(exposure: Exposure) -> float | None:
-    """Return the μ of all the mechanisms together, or None if sampling leaves no exact one."""
+    """Return the μ of all the events together, or None if there is no exact one."""
     if any(m.noise_multiplier == 0 for m, _ in exposure):
         return math.inf
-    if any(m.sampling_rate < 1 for m, _ in exposure):
+    if not all(_is_plain(m) for m, _ in exposure):
         return None
     # Unsampled Gaussians compose exactly into one (Dong, Roth and Su 2022, Corollary 3.3).
     return math.sqrt(sum(m.steps * (copies / m.noise_multiplier) ** 2 for m, copies in exposure))
 
 
+def _is_plain(event: Event) -> bool:
+    return event.distribution == "gaussian" and event.sampling_rate == 1
+
+
 def privacy_loss(exposure: Exposure, *, delta: float) -> pld.PrivacyLossDistribution:
     """Return the pessimistic loss distribution."""
-    sampled = [(m, copies) for m, copies in exposure if m.sampling_rate < 1]
-    if mu := exact_mu([(m, copies) for m, copies in exposure if m.sampling_rate == 1]):
-        sampled.append((Mechanism.model_construct(noise_multiplier=1 / mu), 1))
+    sampled = [(m, copies) for m, copies in exposure if not _is_plain(m)]
+    if mu := exact_mu([(m, copies) for m, copies in exposure if _is_plain(m)]):
+        sampled.append((Event.model_construct(noise_multiplier=1 / mu), 1))
     interval = _choose_interval([m for m, _ in sampled], delta, max(c for _, c in sampled))
     composed = pld.identity(interval)
     for mechanism, copies in sampled:
@@ -113,8 +120,12 @@ def _compose(exposure: Exposure, *, delta: float) -> float:
     return float(privacy_loss(exposure, delta=delta).get_epsilon_for_delta(delta))
 
 
-def _step(mechanism: Mechanism, copies: int, interval: float) -> pld.PrivacyLossDistribution:
+def _step(mechanism: Event, copies: int, interval: float) -> pld.PrivacyLossDistribution:
     sigma, q = mechanism.noise_multiplier, mechanism.sampling_rate
+    if mechanism.distribution == "laplace":
+        return pld.from_laplace_mechanism(
+            sigma / math.sqrt(2), copies, value_discretization_interval=interval
+        )
     if copies == 1:
         return pld.from_gaussian_mechanism(
             sigma, value_discretization_interval=interval, sampling_prob=q
@@ -127,7 +138,7 @@ def _step(mechanism: Mechanism, copies: int, interval: float) -> pld.PrivacyLoss
     )
 
 
-def _choose_interval(mechanisms: Sequence[Mechanism], delta: float, copies: int) -> float:
+def _choose_interval(mechanisms: Sequence[Event], delta: float, copies: int) -> float:
     """Return a grid for the privacy loss that keeps its arrays short. Any grid is sound."""
     rough = RdpAccountant(_RDP_ORDERS)
     for m in mechanisms:

@@ -11,10 +11,20 @@ from scipy.optimize import brentq
 
 from ..study.coders import name_tokenizer
 from ..study.errors import EpsiloError
-from ..study.schema import Privacy, StudyFile, Training
+from ..study.schema import OWN_STRATEGY, Privacy, StudyFile, Training
 from ..study.validation import validate
 from .accounting import plan_epsilon
-from .plan import MAX_NOISE_MULTIPLIER, MIN_NOISE_MULTIPLIER, Plan, Release, Statistic
+from .mechanisms import find_mechanism
+from .plan import (
+    COUNTS,
+    MAX_NOISE_MULTIPLIER,
+    MIN_NOISE_MULTIPLIER,
+    Distribution,
+    Event,
+    Plan,
+    Release,
+    Statistic,
+)
 
 _TOLERANCE = 1e-4
 
@@ -27,9 +37,11 @@ class Count:
     bound: float
     share: float
     """Its part of the budget, in μ² of Gaussian DP."""
+    l1_bound: float | None = None
+    """Words have none that is of use, so their noise is always Gaussian."""
 
 
-PATIENTS = Count("patients", bound=1.0, share=0.005)
+PATIENTS = Count("patients", bound=1.12, share=0.005, l1_bound=1.501)
 
 _ADJUSTMENTS = 20  # of an abstaining classifier's penalties
 _FOR_ADJUSTMENTS = 0.03  # of what the gradients get
@@ -37,9 +49,20 @@ _FOR_ADJUSTMENTS = 0.03  # of what the gradients get
 
 def plan_study(study: StudyFile) -> Plan:
     """Return the plan of a study."""
+    quorum = study.federation.min_registries
+    if (
+        quorum
+        and study.privacy.noise == "shared"
+        and len(find_mechanism(study.privacy.mechanism).bands) > 1
+    ):
+        raise EpsiloError(
+            "federation.min_registries: Shares of correlated noise make the whole only if every "
+            "registry is in every round. Remove this key, or use local noise."
+        )
     counts = [PATIENTS] if study.training.rounds else []
     if study.model.start is None:  # an earlier model brings its codes and words
-        counts.append(Count("labels", bound=math.sqrt(len(study.tasks)), share=0.15))
+        tasks = len(study.tasks)
+        counts.append(Count("labels", bound=math.sqrt(tasks), share=0.15, l1_bound=tasks))
         if name_tokenizer(study.model) is None:
             counts.append(Count("words", bound=1.0, share=0.07))
     return calibrate(
@@ -51,7 +74,6 @@ def plan_study(study: StudyFile) -> Plan:
     )
 
 
-@lru_cache(maxsize=256)
 def calibrate(
     privacy: Privacy,
     training: Training,
@@ -64,34 +86,66 @@ def calibrate(
 
     Held-back patients are in none of those, so the evaluation has their whole budget.
     """
+    if training.strategy != OWN_STRATEGY and privacy.noise != "local":
+        raise EpsiloError(
+            f"training.strategy: {training.strategy!r} needs each registry's own model, and "
+            f"{privacy.noise} noise shows only their sum. Use local noise."
+        )
+    mechanism = find_mechanism(privacy.mechanism)
+    described = {"statistic": "gradients", "bound": training.clip, "noise_multiplier": 0}
+    shape = validate(Release, described | mechanism.describe(), source="privacy.mechanism")
+    return _calibrate(
+        privacy, training, counts, shape, mechanism.counts, evaluates, abstaining_classes
+    )
+
+
+@lru_cache(maxsize=256)
+def _calibrate(
+    privacy: Privacy,
+    training: Training,
+    counts: tuple[Count, ...],
+    shape: Release,
+    count_noise: Distribution,
+    evaluates: bool,
+    abstaining_classes: int,
+) -> Plan:
     # Overlapping patients add up inside one noised sum, or compose across separately noised ones.
     overlap = math.sqrt(privacy.overlap) if privacy.noise == "local" else privacy.overlap
     sigma = float(get_sigma_gaussian(privacy.epsilon, privacy.delta)) * overlap * (1 + 1e-6)
     steps = training.rounds * training.local_steps
     adjustments = min(_ADJUSTMENTS, max(0, training.rounds - 1)) if abstaining_classes else 0
     noisier = max(1, math.sqrt(adjustments / max(1, steps) / _FOR_ADJUSTMENTS))
+    # With bands, patients take turns, and are sampled more often in theirs.
+    rate = min(1, training.sampling_rate * len(shape.bands))
+
+    def count(own: Count) -> Release:
+        laplace = own.l1_bound is not None and count_noise == "laplace"
+        more = {"distribution": count_noise, "bound": own.l1_bound} if laplace else {}
+        return _release(own.statistic, sigma / math.sqrt(own.share), **{"bound": own.bound} | more)
 
     def draft(gradient_sigma: float, *, evaluates: bool = evaluates) -> Plan:
-        sampled = {"sampling_rate": training.sampling_rate}
-        releases = [_release(c.statistic, c.bound, sigma / math.sqrt(c.share)) for c in counts]
+        releases = list(map(count, counts))
         if steps:
+            own = shape.model_dump(exclude=set(Event.model_fields) | {"statistic"})
             releases += [
-                _release("gradients", training.clip, gradient_sigma, steps=steps, **sampled)
+                _release("gradients", gradient_sigma, steps=steps, sampling_rate=rate, **own)
             ]
         if adjustments:
-            bound, own = math.sqrt(abstaining_classes), gradient_sigma * noisier
-            releases += [_release("retained", bound, own, steps=adjustments, **sampled)]
+            own = {"bound": math.sqrt(abstaining_classes), "sampling_rate": training.sampling_rate}
+            releases += [_release("retained", gradient_sigma * noisier, steps=adjustments, **own)]
         if evaluates:
-            releases += [_release("quality", 1.0, sigma, part="held_back")]
+            releases += [_release("quality", sigma, bound=1.0, part="held_back")]
         settings = privacy.model_dump(include={"noise", "colluders", "delta"})
-        settings |= training.model_dump(include={"held_back", "local_steps"})
+        settings |= training.model_dump(include={"held_back", "local_steps", "quantise"})
         return validate(Plan, settings | {"releases": tuple(releases)})
 
     if math.isinf(privacy.epsilon) or not steps:
         return draft(0.0)
-    left = 1 - sum(count.share for count in counts)
-    unsampled = sigma * math.sqrt((steps + adjustments / noisier**2) / left)
-    if training.sampling_rate == 1:
+    # What the steps would cost at a multiplier of one, if none were sampled, in μ².
+    events = [r.event for r in draft(1.0, evaluates=False).releases if r.statistic not in COUNTS]
+    cost = sum(event.steps / event.noise_multiplier**2 for event in events)
+    unsampled = sigma * math.sqrt(cost / (1 - sum(own.share for own in counts)))
+    if count_noise == "gaussian" and all(event.sampling_rate == 1 for event in events):
         return draft(unsampled)
 
     def excess(candidate: float) -> float:
@@ -99,11 +153,11 @@ def calibrate(
         plan = draft(candidate, evaluates=evaluates and privacy.overlap > 1)
         return plan_epsilon(plan, privacy.overlap) - privacy.epsilon
 
-    return draft(_find_least_noise(excess, guess=unsampled * training.sampling_rate))
+    return draft(_find_least_noise(excess, guess=unsampled * events[0].sampling_rate))
 
 
-def _release(statistic: Statistic, bound: float, sigma: float, **more: Any) -> Release:
-    return Release(statistic=statistic, bound=bound, noise_multiplier=_usable(sigma), **more)
+def _release(statistic: Statistic, sigma: float, **more: Any) -> Release:
+    return Release(statistic=statistic, noise_multiplier=_usable(sigma), **more)
 
 
 def _usable(sigma: float) -> float:

@@ -67,7 +67,7 @@ def state_cost(plan: Plan, *, delta: float) -> Cost:
 @lru_cache(maxsize=64)
 def charge_plan(plan: Plan, *, delta: float) -> Charge:
     """Return the plan's charge under a policy with this `delta`. It is exact if unsampled."""
-    parts = [_charge([(r, 1) for r in part], delta * _SLACK) for part in plan.by_part]
+    parts = [_charge([(r.event, 1) for r in part], delta * _SLACK) for part in plan.by_part]
     return Charge(max(part.mu_squared for part in parts), max(part.slack for part in parts))
 
 

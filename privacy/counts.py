@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
+from ..models.blueprint import describe_patients
 from ..records.patients import Grouping, Indices, Patients
-from .clipping import clip_factors
+from .clipping import FIXED, Clipper, Rule
 from .noise import Vector
 
 
@@ -18,14 +19,14 @@ class RowSum:
 
     rows: csr_array
 
-    def __call__(self, patients: Indices, *, bound: float) -> Vector:
-        rows = self.rows[patients]
-        norms = torch.from_numpy(np.sqrt(rows.multiply(rows).sum(axis=1)))
-        return clip_factors(norms, bound=bound).numpy() @ rows
+    def __call__(self, patients: Indices, *, bound: float, rule: Rule = FIXED) -> Vector:
+        rows, clipper = self.rows[patients], Clipper(bound, rule)
+        norms = abs(rows).power(rule.order).sum(axis=1) ** (1 / rule.order)
+        return clipper.finish(clipper.factors(torch.from_numpy(norms)).numpy() @ rows)
 
 
 def count_patients(grouping: Grouping) -> RowSum:
-    return RowSum(csr_array(np.ones((len(grouping), 1))))
+    return RowSum(csr_array(describe_patients(grouping)))
 
 
 def count_labels(patients: Patients, sizes: Sequence[int]) -> RowSum:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..models.corpus import Corpus
 from ..models.deep import DeepCoder, Reader, is_out_of_memory
@@ -17,7 +16,7 @@ from ..models.layers import Dropout
 from ..models.scores import total_loss
 from ..models.weights import trainable
 from ..records.patients import Indices, Patients
-from .clipping import clip_factors
+from .clipping import FIXED, Clipper, Rule
 from .noise import Vector
 from .pieces import Gradient, Total, add, measure, merge_rows
 
@@ -37,27 +36,27 @@ class DeepGradients:
         self.fault: Exception | None = None
         """Why a record last counted as zero."""
 
-    def __call__(self, patients: Indices, *, bound: float) -> Vector:
+    def __call__(self, patients: Indices, *, bound: float, rule: Rule = FIXED) -> Vector:
         while True:
             try:
-                return self._sum(patients, bound).cpu().numpy()
+                return self._sum(patients, Clipper(bound, rule))
             except Exception as error:
                 if not is_out_of_memory(error) or self.records_at_once == 1:
                     raise
             self.records_at_once = max(1, self.records_at_once // 4)
             _logger.warning(f"Memory ran out. Now reading {self.records_at_once} records at once.")
 
-    def _sum(self, patients: Indices, bound: float) -> Tensor:
+    def _sum(self, patients: Indices, clipper: Clipper) -> Vector:
         total = Total(self._parameters)
         by_record = self._differentiate_all(self._grouping.records_of(patients))
         for records in self._grouping.sizes[patients].tolist():
             gradient = list(map(merge_rows, next(by_record)))
             for _ in range(1, records):
                 gradient = list(map(merge_rows, map(add, gradient, next(by_record))))
-            if factor := clip_factors(measure(gradient) / records, bound=bound).item():
+            if factor := clipper.factors(measure(gradient) / records).item():
                 total.add(gradient, factor / records)
             del gradient  # before the next is made
-        return total.finish()
+        return clipper.finish(total.finish().cpu().numpy())
 
     def _differentiate_all(self, records: Indices) -> Iterator[Gradient]:
         for group in np.split(

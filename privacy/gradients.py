@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 
 from ..models.weights import count_weights, trainable
 from ..records.patients import Grouping, Indices
-from .clipping import clip_factors, zero_rows
+from .clipping import FIXED, Clipper, Rule, zero_rows
 from .noise import Vector
 
 Loss = Callable[[Any, Any], Tensor]
@@ -96,8 +96,8 @@ class RecordGradients:
         self._grouping = grouping
         self._shape = cache(lambda p: shape_of(examples, grouping.records_of(np.array([p]))))
 
-    def __call__(self, patients: Indices, *, bound: float) -> Vector:
-        parameters = trainable(self.model)
+    def __call__(self, patients: Indices, *, bound: float, rule: Rule = FIXED) -> Vector:
+        parameters, clipper = trainable(self.model), Clipper(bound, rule)
         total = parameters[0].new_zeros(count_weights(self.model), dtype=torch.float64)
         pieces = total.split([parameter.numel() for parameter in parameters])
         by_shape: dict[Hashable, list[int]] = {}
@@ -109,10 +109,10 @@ class RecordGradients:
                 records = total.new_tensor(self._grouping.sizes[finished])
                 squares = [rows.norm(dim=1, dtype=torch.float64).square() for rows in sums]
                 norms = torch.stack(squares).sum(dim=0).sqrt() / records
-                factors = clip_factors(norms, bound=bound) / records
+                factors = clipper.factors(norms) / records
                 for piece, rows in zip(pieces, sums, strict=True):
                     piece += factors @ zero_rows(rows, factors > 0).double()
-        return total.cpu().numpy()
+        return clipper.finish(total.cpu().numpy())
 
     def _sum_by_patient(
         self, patients: Indices, size: int

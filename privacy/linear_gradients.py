@@ -19,7 +19,7 @@ from ..models.corpus import Corpus
 from ..models.linear import Batch, LinearCoder
 from ..models.weights import count_weights
 from ..records.patients import Indices, Patients
-from .clipping import clip_factors
+from .clipping import FIXED, Clipper, Rule
 from .noise import Vector
 
 _LARGEST_WEIGHT = 1e3
@@ -62,18 +62,19 @@ class LinearGradients:
         self._blocks: list[_Block] = []
 
     @torch.no_grad()
-    def __call__(self, patients: Indices, *, bound: float) -> Vector:
+    def __call__(self, patients: Indices, *, bound: float, rule: Rule = FIXED) -> Vector:
         for parameter in self.model.parameters():
             parameter.nan_to_num_().clamp_(-_LARGEST_WEIGHT, _LARGEST_WEIGHT)
         if not np.array_equal(patients, self._sample):
             self._blocks = [self._prepare(group) for group in self._divide(patients)]
             self._sample = patients
         total = self.model.priors.new_zeros(count_weights(self.model))
+        clipper = Clipper(bound, rule)
         for block in self._blocks:
-            total += self._sum_block(block, bound)
-        return total.cpu().numpy()
+            total += self._sum_block(block, clipper)
+        return clipper.finish(total.cpu().numpy())
 
-    def _sum_block(self, block: _Block, bound: float) -> Tensor:
+    def _sum_block(self, block: _Block, clipper: Clipper) -> Tensor:
         model, batch = self.model, block.batch
         scores, context = model.read(batch)
         by_task = [s.residuals(labels) for s, labels in zip(scores, block.labels.T, strict=True)]
@@ -91,12 +92,12 @@ class LinearGradients:
 
         if (pairs := block.pairs) is None:
             gradient = self._sum_gradients(block, residuals, context, evidence)
-            return gradient * clip_factors(gradient.norm(), bound=bound)
+            return gradient * clipper.factors(gradient.norm())
         contexts = (context[pairs.first] * context[pairs.second]).sum(dim=1, keepdim=True)
         products = residuals[pairs.first].mul_(residuals[pairs.second])
         by_pair = products.mul_(pairs.overlaps + contexts).sum(dim=1) * pairs.weights
         squares = evidence.square().sum(dim=1).index_add_(0, block.owners[pairs.first], by_pair)
-        factors = clip_factors(squares.sqrt(), bound=bound)[:, None]
+        factors = clipper.factors(squares.sqrt())[:, None]
         residuals *= factors[block.owners]
         return self._sum_gradients(block, residuals, context, evidence * factors)
 

@@ -1,4 +1,4 @@
-"""Adds Gaussian noise to a sum, then rounds it to a public grid of integers.
+"""Adds noise to a sum, then rounds it to a public grid of integers.
 
 Rounding after the noise hides the low bits of floating-point arithmetic, and lets shares add up
 exactly, modulo a power of two.
@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .plan import Plan, Release
+from .plan import Distribution, Plan, Release
 from .randomness import Stream
 
 Vector = NDArray[np.float64]
-Share = NDArray[np.uint32 | np.uint64]
+Share = NDArray[np.uint8 | np.uint32 | np.uint64]
+"""Bytes if it is quantised."""
 
 MAX_PATIENTS = 2**25
 """In one study, over all registries. Past this a sum may wrap, which costs accuracy only."""
@@ -58,14 +59,22 @@ class Lattice:
         return share.view(f"i{self.dtype.itemsize}") * self.step
 
 
-def add_noise(total: Vector, *, deviation: float, lattice: Lattice, stream: Stream) -> Share:
+def add_noise(
+    total: Vector,
+    *,
+    deviation: float,
+    lattice: Lattice,
+    stream: Stream,
+    distribution: Distribution = "gaussian",
+) -> Share:
     """Return `total` on the lattice, with independent noise in every coordinate."""
     share = np.empty(len(total), dtype=lattice.dtype)
 
     def fill(block: slice, own: Stream) -> None:
+        draw = own.laplaces if distribution == "laplace" else own.normals
         for piece in cut(block):
             values = total[piece]
-            noised = values + deviation * own.normals(len(values)) if deviation else values
+            noised = values + deviation * draw(len(values)) if deviation else values
             share[piece] = lattice.encode(noised)
 
     in_blocks(len(total), stream, fill)

@@ -5,7 +5,7 @@ from enum import StrEnum
 from pydantic import Field
 
 from ..study.frozen import Frozen
-from ..study.schema import Delta
+from ..study.schema import Delta, Name
 from .charges import Charge, charge_plan
 from .plan import Plan
 
@@ -19,6 +19,7 @@ class Refusal(StrEnum):
     CENTRAL_NOISE = "it does not trust the coordinator to add the noise"
     COLLUDERS = "the plan allows for fewer colluders than it requires"
     HELD_BACK = "the plan trains on patients whom it holds back, or evaluates on others"
+    PLUGIN = "the study needs a plug-in that it has not installed and allowed"
     ROSTER = "the roster is forged, leaves it out, or is not one that it approved"
     COLUMNS = "it has no data set with the study's name and columns"
     REHEARSAL = "the study did not run when rehearsed on generated records"
@@ -46,6 +47,8 @@ class Policy(Frozen):
     trusts_coordinator: bool = False
     auto_approve: float = Field(default=0, ge=0, le=1000)
     """A study among pinned peers whose charge is at most this epsilon needs no person."""
+    plugins: list[Name] = []
+    """The installed mechanisms and models that studies may name."""
 
     def check(self, plan: Plan, *, spent: list[Charge]) -> Charge:
         """Return the plan's charge, if each account that has `spent` so much can bear it.

@@ -49,6 +49,11 @@ class Stream:
         normals[tails] = torch.special.ndtri(finer.abs() * _TAIL / 2).copysign(finer).numpy()
         return normals
 
+    def laplaces(self, count: int) -> NDArray[np.float64]:
+        """Return Laplace noise of deviation one. Made of normals, it has no gaps of its own."""
+        a, b, c, d = self.normals(4 * count).reshape(4, count)
+        return (a * b - c * d) / math.sqrt(2)
+
     def _signed_uniforms(self, count: int) -> NDArray[np.float64]:
         """Return odd multiples of 2^-53 in (-1, 1): symmetric, exact, and never 0 or ±1."""
         odd = self.words(count).view("<i8") >> 10

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..models.layers import refuse_batch_norm
 from ..models.weights import count_weights, trainable
 from ..records.patients import Indices
 from ..study.errors import EpsiloError
@@ -28,12 +29,7 @@ def vet(model: nn.Module, loss: Loss, examples: Examples, records: Indices) -> B
 
 
 def _refuse_shared_state(model: nn.Module, loss: Loss, examples: Examples, record: Indices) -> None:
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-            raise EpsiloError(
-                f"Layer {name!r} ({type(layer).__name__}) mixes the patients of a batch. Replace "
-                "it with GroupNorm or LayerNorm."
-            )
+    refuse_batch_norm(model)
     before = copy.deepcopy(model.state_dict())
     inputs, targets = collate(examples, record, model)
     losses = loss(model(inputs), targets)

@@ -5,13 +5,24 @@ import os
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 
+import logging
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp import Grid, ServerApp, strategy
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -25,10 +36,13 @@ __all__ = [
     "Error",
     "Grid",
     "Message",
+    "MetricRecord",
     "RecordDict",
     "ServerApp",
     "new_context",
+    "quietly",
     "stamp",
+    "strategy",
 ]
 
 _RUN = 1
@@ -72,6 +86,18 @@ class BareGrid(Grid):
             replies += self.pull_messages(awaited)
             awaited -= {reply.metadata.reply_to_message_id for reply in replies}
         return replies
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Flower's strategies log every step of every round."""
+    logger = logging.getLogger("flwr")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def stamp(message: Message) -> str:

@@ -15,6 +15,7 @@ from .flower import Array, ArrayRecord, ConfigRecord, RecordDict
 from .identity import Digest, Identity, Label, Member, Signature, digest
 
 DTYPES = ("<f4", "<u4", "<u8", "|u1")
+LEAST_REACH = 0.01
 
 M = TypeVar("M", bound=Frozen)
 
@@ -35,6 +36,8 @@ class Proposal(Frozen):
         for field in ("name", "identity", "mask_key"):
             if len({getattr(member, field) for member in self.roster}) < len(self.roster):
                 raise ValueError("A member is listed twice")
+        if self.study and self.study.training.held_back != self.plan.held_back:
+            raise ValueError("The plan holds back other patients than the study says")
         return self
 
     @cached_property
@@ -123,6 +126,12 @@ class Round(Request):
     blueprint: str = ""
     weights: Digest | None = None
     local_step_size: float = Field(default=0, ge=0, allow_inf_nan=False)
+    pull: float = Field(default=0, ge=0, le=1)
+    """How far each local step goes back toward the round's weights."""
+    corrected: bool = False
+    """Whether the weights are followed by a vector to add to each local step's noised sum."""
+    reach: float = Field(default=1, ge=LEAST_REACH, le=1 / LEAST_REACH)
+    """With adaptive clipping, where to clip, in units of the plan's bound."""
 
 
 class Ending(Request):

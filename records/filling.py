@@ -105,7 +105,9 @@ def fill_items(source: Path, out: Path, tumors: Iterable[Filling], *, replace: b
 def _fill(tumor: Element, root: Element, filling: Filling, replace: bool) -> int:
     items, kept = select(tumor, root, "Item"), 0
     by_key = {item_key(item): item for item in items}
-    doubtful = []
+    doubtful = [
+        name for name, value in filling.items.items() if value is None and name in filling.review
+    ]
     for name, value in filling.items.items():
         if value is None:
             continue
@@ -117,9 +119,12 @@ def _fill(tumor: Element, root: Element, filling: Filling, replace: bool) -> int
             del item[:]
             item.text = value
             doubtful += [name] if name in filling.review else []
+    for earlier in tumor.findall(_REVIEW) if replace else ():
+        tumor.remove(earlier)
     if doubtful:
         note = etree.SubElement(tumor, _REVIEW, items=" ".join(doubtful), nsmap={"epsilo": _OURS})
-        note.tail, note.getprevious().tail = note.getprevious().tail, items[0].tail
+        if (last := note.getprevious()) is not None:
+            note.tail, last.tail = last.tail, tumor.text if (tumor.text or "").isspace() else None
     return kept
 
 

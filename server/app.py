@@ -4,16 +4,20 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from ..evaluation.histograms import Layout
 from ..models.blueprint import Blueprint, Noised
+from ..models.weights import Weights
 from ..privacy.plan import Statistic
 from ..protocol.flower import Array, Context, Grid, ServerApp
 from ..protocol.identity import digest
 from ..protocol.messages import Ending, Round, to_array
 from ..records.words import BUCKETS
-from . import penalties
-from .descent import Descent, advance, begin
-from .federation import Federation, too_few
+from ..study.schema import OWN_STRATEGY
+from . import penalties, strategies
+from .descent import Descent, advance, begin, count_votes
+from .federation import Federation, Outcome, too_few
 from .job import Cancelled, Job, StudyFailed
 from .studies import OPEN
 
@@ -62,7 +66,7 @@ def _count(federation: Federation, job: Job) -> Descent:
     proposal = job.proposal
     roster = tuple(proposal.members)
     tasks = proposal.study.tasks.values() if proposal.study else ()
-    sizes = {"patients": 1, "labels": sum(len(t.code_list.codes) for t in tasks), "words": BUCKETS}
+    sizes = {"patients": 2, "labels": sum(len(t.code_list.codes) for t in tasks), "words": BUCKETS}
     counts: dict[str, Noised] = {}
     for statistic in proposal.plan.by_statistic:
         if statistic in sizes:
@@ -74,9 +78,12 @@ def _count(federation: Federation, job: Job) -> Descent:
     return begin(job.design(counts), counts, proposal.plan, job.training, roster)
 
 
-def _ask(job: Job, descent: Descent, statistic: Statistic, number: int) -> tuple[Round, Array]:
+def _ask(
+    job: Job, descent: Descent, statistic: Statistic, number: int, correction: Weights | None = None
+) -> tuple[Round, Array]:
     """A request follows from `descent` alone, so a restart repeats it exactly."""
-    weights = to_array(descent.weights)
+    own = descent.weights
+    weights = to_array(own if correction is None else np.concatenate([own, correction]))
     round = Round(
         proposal=job.proposal.digest,
         statistic=statistic,
@@ -86,6 +93,9 @@ def _ask(job: Job, descent: Descent, statistic: Statistic, number: int) -> tuple
         weights=digest(weights.data),
         # Each registry steps as if the others' gradients were like its own.
         local_step_size=descent.step_size * len(descent.roster),
+        pull=strategies.find_pull(descent, job.training) if job.training.local_steps > 1 else 0,
+        corrected=correction is not None,
+        reach=descent.reach,
     )
     return round, weights
 
@@ -121,7 +131,13 @@ def _evaluate(federation: Federation, job: Job, descent: Descent) -> Noised | No
 
 def _train(federation: Federation, job: Job, descent: Descent) -> Descent:
     proposal, asked = job.proposal, _ask(job, descent, "gradients", descent.round)
-    outcome = federation.release(*asked, size=len(descent.weights), at=descent.round)
+    personal = {
+        name: _ask(job, descent, "gradients", descent.round, correction)
+        for name, correction in strategies.find_corrections(descent).items()
+    }
+    outcome = federation.release(
+        *asked, size=len(descent.weights), at=descent.round, personal=personal
+    )
     for name, reason in outcome.failed.items():
         job.journal.leave_out(name, reason)
     present = (set(descent.roster) - outcome.failed.keys()) | federation.returned
@@ -130,16 +146,28 @@ def _train(federation: Federation, job: Job, descent: Descent) -> Descent:
         if proposal.plan.masked or outcome.total is None:
             raise too_few(outcome.failed)
         present |= set(descent.roster)  # the others' shares stand alone, so ask them all again
-    fixed = proposal.study.abstaining_classes if proposal.study else 0
+    moved = _move(job, descent, outcome)
     descent = replace(
-        descent if outcome.total is None else advance(descent, outcome.total, fixed=fixed),
+        moved or descent,
         round=descent.round + 1,
-        lost=descent.lost + (outcome.total is None),
+        lost=descent.lost + (moved is None),
         roster=tuple(name for name in proposal.members if name in present),
         misses=dict(Counter(descent.misses) + Counter(outcome.failed.keys())),
     )
     federation.recall(_recallable(descent, set(outcome.failed)))
     return descent
+
+
+def _move(job: Job, descent: Descent, outcome: Outcome) -> Descent | None:
+    if outcome.total is None:
+        return None
+    if job.training.strategy == OWN_STRATEGY:
+        moved = advance(descent, outcome.total)
+    elif (moved := strategies.combine(descent, outcome.read_each(), job.training)) is None:
+        return None
+    fixed = job.proposal.study.abstaining_classes if job.proposal.study else 0
+    moved.weights[:fixed] = descent.weights[:fixed]  # they are set, not trained
+    return count_votes(moved, outcome.total, job.proposal.plan)
 
 
 def _recallable(descent: Descent, names: set[str]) -> set[str]:

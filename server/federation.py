@@ -1,15 +1,15 @@
 """Asks a study's registries for their approval and their releases, and bears with their faults."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from ..models.blueprint import Noised
-from ..privacy.aggregation import aggregate
-from ..privacy.noise import Lattice
+from ..privacy.aggregation import Aggregator
+from ..privacy.noise import Vector
 from ..privacy.plan import COUNTS
 from ..privacy.policy import Refusal
 from ..protocol.flower import Array, Grid
@@ -28,6 +28,11 @@ class Outcome:
     """None if the round is lost. It still counts against the plan."""
     failed: dict[str, str] = field(default_factory=dict)
     """The registries to leave out from now on, with the reasons."""
+    read_each: Callable[[], dict[str, Vector]] = dict
+    """With local noise, returns each registry's own noised sum."""
+
+
+Asked = tuple[Round, Array | None]
 
 
 def too_few(failed: dict[str, str]) -> StudyFailed:
@@ -76,41 +81,51 @@ class Federation:
     def recall(self, names: set[str]) -> None:
         self._courier.send(names, self._inquiry)
 
-    def release(self, round: Round, weights: Array | None, *, size: int, at: int = 0) -> Outcome:
-        """Ask for a release of `size` coordinates after `at` rounds, and add up the shares."""
+    def release(
+        self,
+        round: Round,
+        weights: Array | None,
+        *,
+        size: int,
+        at: int = 0,
+        personal: Mapping[str, Asked] = {},
+    ) -> Outcome:
+        """Ask for a release of `size` coordinates after `at` rounds, and add up the shares.
+
+        A registry in `personal` is asked that instead. Masks would not then cancel.
+        """
         plan = self._proposal.plan
         release = plan.by_statistic[round.statistic]
-        lattice = Lattice.of(plan, release, registries=len(round.roster))
-        responses = self._gather(round, weights, at)
-        shares, failed = [], {}
+        aggregator = Aggregator(plan=plan, release=release, registries=len(round.roster), size=size)
+        for name in round.roster:
+            self._courier.send([name], *personal.get(name, (round, weights)))
+        responses = self._gather(round, at)
+        shares, failed = {}, {}
         for name in round.roster:
             response = responses.get(name, Response("it missed the deadline"))
             if response.verdict == Refusal.ROUND_USED and round.statistic not in COUNTS:
                 continue  # we have gone back in time, through no fault of theirs
             if response.verdict != "yes":
                 failed[name] = response.verdict
-            elif (share := response.share) is None or (share.dtype, len(share)) != (
-                lattice.dtype,
-                size,
-            ):
+            elif response.share is None or not aggregator.fits(response.share):
                 failed[name] = "its share has the wrong type or shape"
             else:
-                shares.append(share)
+                shares[name] = response.share
         # With a member missing, the masks do not cancel and the sum is random bits.
         if not shares or (plan.masked and len(shares) < len(round.roster)):
             return Outcome(None, failed)
-        keys = self._job.keys
         return Outcome(
-            aggregate(shares, plan=plan, release=release, lattice=lattice, keys=keys), failed
+            aggregator.add_up(list(shares.values()), self._job.keys),
+            failed,
+            lambda: {name: aggregator.read(share)[:size] for name, share in shares.items()},
         )
 
-    def _gather(self, round: Round, weights: Array | None, at: int) -> dict[str, Response]:
+    def _gather(self, round: Round, at: int) -> dict[str, Response]:
         # A masked count is planned once, so there is no second try without a latecomer.
         once = self._proposal.plan.masked and round.statistic in COUNTS
         enough = len(round.roster) if once else self._proposal.quorum
         deadline = time.monotonic() + self._job.deadline
         responses: dict[str, Response] = {}
-        self._courier.send(round.roster, round, weights)
         while awaited := tuple(name for name in round.roster if name not in responses):
             willing = sum(r.verdict in ("yes", Refusal.ROUND_USED) for r in responses.values())
             if self._proposal.plan.masked and willing + len({*awaited, *self.returned}) < enough:

@@ -79,12 +79,13 @@ class DurableJournal:
             return None
         with safetensors.safe_open(self._checkpoint, "numpy") as file:
             state = json.loads(file.metadata()["descent"])
-            arrays = {name: file.get_tensor(name) for name in _ARRAYS}
-        return Descent(**state | arrays | {"roster": tuple(state["roster"])})
+            memory = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        arrays = {name: memory.pop(name) for name in _ARRAYS}
+        return Descent(**state | arrays | {"roster": tuple(state["roster"]), "memory": memory})
 
     def save(self, descent: Descent) -> None:
         state = dict(vars(descent))
-        arrays = {name: state.pop(name) for name in _ARRAYS}
+        arrays = {name: state.pop(name) for name in _ARRAYS} | state.pop("memory")
         with replacing(self._checkpoint) as draft:
             safetensors.numpy.save_file(arrays, draft, {"descent": json.dumps(state)})
             draft.chmod(0o600)

@@ -17,6 +17,7 @@ from ..study.loading import load_study
 from ..study.schema import Study
 from .home import CoordinatorHome
 from .members import enrolled
+from .strategies import require_working
 from .studies import OPEN, PUBLIC_WEIGHTS, list_studies, study_folder
 
 _LARGEST = MAX_REQUEST_BODY // 2  # it comes back inside the finished model, with more
@@ -29,6 +30,7 @@ def submit(home: CoordinatorHome, study: Study | str | Path, *, by: str | None =
         raise EpsiloError("privacy.epsilon: No registry trains without noise. Give a finite value.")
     roster = _choose_roster(study, {member.name: member for member in enrolled(home).values()})
     require_usable(study)
+    require_working(study.training, len(roster))
     sent = study
     if inheritance := inherit(study):
         if not inheritance.is_protected:

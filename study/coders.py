@@ -11,6 +11,7 @@ from .tokenizers import require_plain
 Width = Annotated[int, Field(ge=1, le=2048)]
 Length = Annotated[int, Field(ge=8, le=20_000)]
 Rate = Annotated[float, Field(ge=0, le=0.99)]
+Options = Annotated[dict[str, bool | int | float | str], Field(max_length=100)]
 
 
 class _Coder(Frozen):
@@ -73,11 +74,19 @@ class Transformer(Deep):
     """The most tokens that the encoder reads at once."""
 
 
+class Plugin(Deep, _Hashing):
+    kind: Literal["plugin"] = "plugin"
+    name: str = Field(max_length=100)
+    """Of an entry point in the group `epsilo.models`."""
+    options: Options = {}
+    tokenizer: str | None = None
+
+
 def _default_to_linear(given: Any) -> Any:
     return {"kind": "linear", **given} if isinstance(given, dict) else given
 
 
-Settings = Linear | MTCNN | HiSAN | Transformer
+Settings = Linear | MTCNN | HiSAN | Transformer | Plugin
 Model = Annotated[Settings, Field(discriminator="kind"), BeforeValidator(_default_to_linear)]
 
 
@@ -85,6 +94,8 @@ def name_tokenizer(model: Settings) -> str | None:
     """Return where the model's tokenizer comes from, or None if it hashes words."""
     if isinstance(model, Embedded):
         return model.tokenizer or model.embeddings
+    if isinstance(model, Plugin):
+        return model.tokenizer
     return model.encoder if isinstance(model, Transformer) else None
 
 

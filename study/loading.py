@@ -42,7 +42,7 @@ def _fetch(model: Settings, path: Path) -> dict[str, Any]:
     if (name := name_tokenizer(model)) is None:
         return {}
     key = "encoder" if isinstance(model, Transformer) else "embeddings"
-    key = key if getattr(model, key) else "tokenizer"
+    key = key if getattr(model, key, None) else "tokenizer"
     try:
         fetched = {"tokenizer": fetch_tokenizer(name, path.parent)}
         if key == "tokenizer":

@@ -2,8 +2,23 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from .frozen import Frozen
 from .guarantee import Guarantee
+
+_STATISTICS = {
+    "patients": "the number of patients",
+    "labels": "counts of each code",
+    "words": "counts of words",
+    "gradients": "updates to the model",
+    "retained": "accuracy during training",
+    "quality": "results on held-back patients",
+}
+
+
+def name_statistic(statistic: str) -> str:
+    return _STATISTICS.get(statistic, statistic)
 
 
 class Released(Frozen):
@@ -15,13 +30,14 @@ class Released(Frozen):
     sampling_rate: float
     bound: float
     noise_multiplier: float
+    method: str
 
 
 class Ancestor(Frozen):
     """An earlier model that a study went on from."""
 
     name: str
-    sha256: str
+    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
     guarantee: Guarantee
     cohorts: tuple[str, ...] | None
     held_back: float
@@ -29,14 +45,10 @@ class Ancestor(Frozen):
 
 
 class Provenance(Frozen):
-    kind: Literal["federated", "simulated", "adapted"]
+    kind: Literal["federated", "simulated", "adapted", "recalibrated"]
     """Only a federated model carries its guarantee."""
     guarantee: Guarantee
     releases: tuple[Released, ...]
     registries: dict[str, str | None]
     """With their fingerprints, if they are real."""
     ancestors: tuple[Ancestor, ...] = ()
-
-    def made_local(self) -> "Provenance":
-        """Return that of a model which has since been fitted to exact records."""
-        return self.model_copy(update={"kind": "adapted"})

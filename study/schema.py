@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from .coders import Attachments, Linear, Model
+from .coders import Attachments, Linear, Model, Options
 from .codes import BUILT_IN, CodeList, UnreadableCode, code_key, label_key, list_labels
 from .errors import suggest
 from .frozen import Frozen
@@ -29,14 +29,16 @@ SamplingRate = Annotated[float, Field(ge=1e-6, le=1)]
 Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
 Overlap = Annotated[int, Field(ge=1, le=5)]
 HeldBack = Annotated[float, Field(ge=0, le=1)]
+Bits = Literal[8, 16]
 Target = Annotated[float, Field(ge=0.5, lt=1)]
 
 MAX_CODES = 20_000
 MAX_STEPS = 1_000_000
 MAX_REGISTRIES = 200
+OWN_STRATEGY = "nesterov"
 
 _OUTPUTS = "_confidence", "_status", "_runners_up"
-_KEPT_NAMES = "all tasks", "record_confidence", "record_status", "model_sha256"
+_KEPT_NAMES = "all tasks", "record", "record_confidence", "record_status", "model_sha256"
 
 
 def _check_changes(changes: dict[str, str]) -> dict[str, str]:
@@ -184,15 +186,19 @@ class Training(Frozen):
     """By default it follows from the plan and the noised number of patients."""
     momentum: float = Field(default=0.85, ge=0, lt=1)
     held_back: HeldBack = 0.1
+    strategy: Name = OWN_STRATEGY
+    strategy_options: Options = {}
+    quantise: Bits | None = None
 
-    if TYPE_CHECKING:  # pydantic adds it, unknown to pyright
-
-        def __hash__(self) -> int: ...
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
 
     @model_validator(mode="after")
     def _limit_steps(self) -> Self:
         if self.rounds * self.local_steps > MAX_STEPS:
             raise ValueError(f"rounds times local_steps is over {MAX_STEPS:,}. Lower either")
+        if self.strategy_options and self.strategy == OWN_STRATEGY:
+            raise ValueError("strategy_options are for another strategy. Name one, or remove them")
         if self.held_back > 0.5 and self.rounds:
             raise ValueError("held_back is at most 0.5, unless rounds is 0. Lower it")
         if not (self.held_back or self.rounds):
@@ -204,6 +210,7 @@ class Privacy(Frozen):
     epsilon: Epsilon
     delta: Delta = 1e-7
     noise: Noise = "shared"
+    mechanism: Name = "gaussian"
     colluders: int = Field(default=1, ge=1)
     """How many registries may pool what they know. One already knows its own noise."""
     overlap: Overlap = 1

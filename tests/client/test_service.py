@@ -1,9 +1,12 @@
 """From a study's end to a model in service."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from epsilo.client import oversight, shelf
+from epsilo.client.adaptation import adapt
 from epsilo.client.quality_log import open_quality_log
 from epsilo.evaluation.measurement import evaluate
 from epsilo.evaluation.verdicts import Gates
@@ -59,7 +62,7 @@ def test_promotion_is_gated_and_undone_and_nothing_of_it_is_sent(trained, tmp_pa
     (bad := make_model(training=TRAINING)).save(tmp_path / "bad")
     assert not oversight.promote(home, folder, Gates(require=[{"accuracy": 0.99}])).passed
     assert shelf.in_service(home) is None
-    assert oversight.promote(home, folder) is None
+    assert oversight.promote(home, folder).passed
     assert not oversight.promote(home, tmp_path / "bad").passed
     assert shelf.in_service(home) == good
     oversight.promote(home, tmp_path / "bad", force=True, by="ann")
@@ -71,13 +74,22 @@ def test_promotion_is_gated_and_undone_and_nothing_of_it_is_sent(trained, tmp_pa
 
     entries = open_quality_log(home).verify()
     assert [entry.event for entry in entries] == [
+        "verdict",
         *["verdict", "promoted"] * 2,
         *["rolled back"] * 2,
     ]
-    verdict = entries[2].details
+    verdict = entries[3].details
     assert (verdict["model"], verdict["against"]) == (bad.sha256, good)
     assert verdict.keys() >= {"data", "thresholds", "epsilon"}
     assert home.log.head() == head
+
+
+def test_an_adapted_model_is_not_judged_on_patients_that_it_may_have_seen(trained):
+    home, model = trained[0].homes["a"], load_model(trained[1])
+    with pytest.raises(EpsiloError, match="under 'rcae'"):
+        oversight.read_held_back(home, model, by=["sex", "rcae"])
+    with pytest.raises(EpsiloError, match="has not seen"):
+        oversight.read_held_back(home, adapt(model, home.folder.parent / "import.parquet"))
 
 
 def test_an_evaluation_only_study_scores_an_existing_model_and_is_charged(trained):
@@ -110,14 +122,21 @@ def test_a_lost_evaluation_does_not_lose_the_model(tmp_path):
     assert load_model(wait(consortium.hub, "trial")).assessment is None
 
 
-def test_a_model_of_another_study_is_not_taken(tmp_path):
+def test_a_model_of_another_study_or_with_a_false_card_is_not_taken(tmp_path):
     consortium = Consortium(tmp_path, "a")
     home, proposal = consortium.homes["a"], submit(consortium.hub, make_study())
     propose(home, proposal)
     ask(home, round_of(proposal))
     ending = Ending(proposal=proposal.digest, outcome="finished")
     assert ask(home, ending)[0] == "pending"
-    for packed in make_model(name="other").packed, (own := make_model().packed):
+    model, roster = make_model(), {"a": home.identity.member.fingerprint}
+    true = model.provenance.model_copy(update={"registries": roster})
+    boast = true.model_copy(update={"guarantee": true.guarantee.model_copy(update={"public": 0.1})})
+    others = make_model(name="other"), model, replace(model, provenance=boast)
+    for packed in (
+        *(other.packed for other in others),
+        (own := replace(model, provenance=true).packed),
+    ):
         sent = ending.model_copy(update={"model": packed.record.decode()})
         weights = np.frombuffer(packed.weights, np.uint8)
         assert ask(home, sent, weights[:-1])[0] == Refusal.MALFORMED

@@ -1,6 +1,7 @@
 """Histograms with known truths, noised as the gate would."""
 
 import numpy as np
+import polars as pl
 import pytest
 from scipy.special import expit
 from scipy.stats import binomtest
@@ -9,8 +10,11 @@ from epsilo.evaluation.assessment import assess, decide
 from epsilo.evaluation.choices import Choices
 from epsilo.evaluation.histograms import Layout
 from epsilo.evaluation.intervals import Proportion
-from epsilo.models.blueprint import Blueprint, Noised
+from epsilo.models.blueprint import Blueprint, Noised, choose_weighing
+from epsilo.privacy.calibration import PATIENTS
 from epsilo.privacy.clipping import MARGIN
+from epsilo.privacy.counts import count_patients
+from epsilo.records.patients import INAPPLICABLE, Grouping
 
 from builders import make_study
 
@@ -106,3 +110,33 @@ def test_no_patients_vector_is_long_enough_to_be_clipped():
     choices = Choices(codes, expit(rng.normal(3, 9, (4000, 5))), None, None)
     vectors = layout.count(choices, labels, owners) @ layout.encoding
     assert 0.99 < np.sqrt(vectors.power(2).sum(axis=1).max()) < 1 - MARGIN
+
+
+@pytest.mark.parametrize("missed", [0, 0.3])
+def test_many_benign_records_carry_neither_the_screen_nor_all_tasks_over_the_target(missed):
+    tasks = {"reportable": {"codes": "yes-no", "screen": "yes"}, "t": {"codes": [*SHARES]}}
+    study = make_study(tasks=tasks, abstention={"accuracy": 0.9}, attachments={})
+    blueprint, rng = Blueprint(codes=({"no": 9, "yes": 1}, SHARES)), np.random.default_rng(0)
+    cancer = rng.random(20_000) < 0.05
+    found = cancer & (rng.random(20_000) >= missed)
+    labels = np.column_stack([cancer, np.where(cancer, 0, INAPPLICABLE)])
+    codes = np.column_stack([found, np.where(found, rng.integers(2, size=20_000), INAPPLICABLE)])
+    choices = Choices(codes, 0.99 * np.column_stack([found | True, found, found]), None, None)
+    layout = Layout(study, blueprint)
+    total = layout.count(choices, labels, np.arange(20_000)).sum(axis=0) @ layout.encoding
+    screen, _, together = assess(study, blueprint, Noised(total, 0)).tasks.values()
+    assert screen.figures.accuracy.low > 0.97
+    assert (screen.threshold is None) == ("positive records" in screen.reason) == (missed > 0)
+    assert together.figures.accuracy.high < 0.6
+
+
+@pytest.mark.parametrize(("patients", "most"), [(300, 1), (50_000, 1), (300, 6), (50_000, 6)])
+def test_records_weigh_alike_where_patients_have_several_and_are_many(patients, most):
+    sizes = np.random.default_rng(0).integers(1, most + 1, patients)
+    grouping = Grouping(pl.Series(range(patients)), np.r_[0, sizes.cumsum()])
+    total = count_patients(grouping)(np.arange(patients), bound=PATIENTS.bound)
+    assert total[0] == pytest.approx(patients)  # nobody is clipped
+    weighing = choose_weighing(Noised(total, 20), held_back=0.5)
+    assert weighing.cap >= 6 if (patients, most) == (50_000, 6) else weighing.cap == 1
+    mean = np.minimum(sizes / weighing.cap, 1).mean()
+    assert weighing.mean == pytest.approx(mean, rel=0.15)

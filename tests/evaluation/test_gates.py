@@ -74,6 +74,12 @@ def test_a_model_made_worse_for_one_group_is_blocked(model, blind, save, rows, g
     assert "histology, registry A" not in failures(verdict, "require")
 
 
+def test_a_model_that_has_stopped_abstaining_is_blocked(model, blind, save):
+    tasks = {n: t.model_copy(update={"threshold": 1e-9}) for n, t in model.assessment.tasks.items()}
+    reckless = replace(model, assessment=model.assessment.model_copy(update={"tasks": tasks}))
+    assert {"subsite", "all tasks"} <= failures(judge(Gates(), reckless, save(blind)), "target")
+
+
 def test_a_better_model_passes(model, blind, save):
     assert judge(Gates(), model, save(blind), against=spoil(model, blind[::5])).passed
 
@@ -81,7 +87,7 @@ def test_a_better_model_passes(model, blind, save):
 def test_a_threshold_is_judged_by_the_lower_bound(model, blind, save):
     gates = Gates(require=[{"tasks": ["site"], "accuracy": 0.84}])
     assert judge(gates, model, save(blind)).passed
-    (check,) = judge(gates, model, save(blind[:20])).checks
+    check = judge(gates, model, save(blind[:20])).checks[-1]
     assert check.result == "failed"
     assert float(check.finding.split()[2]) > 0.84
 
@@ -102,7 +108,6 @@ def test_fitness_flags_a_selection_that_leaves_out_the_old(model, blind, save):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "nothing to judge"),
         ("[[require]]\nprecison = 0.9", "Did you mean 'precision'"),
         ("[[require]]\nprecision = 98", "less than or equal to 1"),
         ("[[require]]\ngroups = true", "at least one of"),

@@ -76,5 +76,5 @@ def test_recalibrating_meets_a_new_target_and_keeps_the_model_at_home(model, bli
     found = evaluate(own, save(blind[2010:])).tasks["site"]
     assert found.retained_accuracy.value >= 0.95
     assert found.coverage.value > 0.5
-    assert own.provenance.kind == "adapted"
+    assert own.provenance.kind == "recalibrated"
     assert own.sha256 != model.sha256

@@ -97,6 +97,7 @@ def test_a_status_follows_the_confidence_and_the_hash_names_the_model(model, bli
         coded["model_sha256"].unique().item()
         == sha256((tmp_path / "model" / "model.safetensors").read_bytes()).hexdigest()
     )
+    assert (coded.filter(record_status="auto").select("^.*_status$") == "auto").to_numpy().all()
     others = coded["histology_runners_up"].str.split("; ")
     assert (others.list.len() == 2).all()
     assert not coded.select(pl.lit(others).list.contains(pl.col("histology")).any()).item()

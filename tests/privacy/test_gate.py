@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from epsilo.privacy.aggregation import aggregate
+from epsilo.privacy.aggregation import Aggregator
 from epsilo.privacy.gate import Gate
 from epsilo.privacy.masks import add_masks
 from epsilo.privacy.noise import MAX_PATIENTS, Lattice
@@ -35,7 +35,7 @@ def open_gate(plan, patients=0, registries=1, keys=None):
     )
 
 
-def nothing(patients, *, bound):
+def nothing(patients, *, bound, rule):
     return np.zeros(SIZE)
 
 
@@ -97,7 +97,7 @@ def test_streams_differ_after_a_fork():
 def test_batches_are_binomial_and_drawn_afresh():
     samples = []
 
-    def watch(patients, *, bound):
+    def watch(patients, *, bound, rule):
         samples.append(patients)
         return np.zeros(1)
 
@@ -114,7 +114,7 @@ def test_batches_are_binomial_and_drawn_afresh():
 def test_an_empty_batch_is_noised_in_full_and_charged():
     charged, sizes = [], []
 
-    def watch(patients, *, bound):
+    def watch(patients, *, bound, rule):
         sizes.append(len(patients))
         return np.zeros(SIZE)
 
@@ -159,10 +159,8 @@ def test_the_coordinator_knows_the_noise_in_its_sum(noise):
         open_gate(plan, registries=4, keys=seeded_keys(i)).release("gradients", 0, nothing)
         for i in range(4)
     ]
-    lattice = Lattice.of(plan, plan.releases[0], registries=4)
-    total = aggregate(
-        shares, plan=plan, release=plan.releases[0], lattice=lattice, keys=seeded_keys("hub")
-    )
+    aggregator = Aggregator(plan=plan, release=plan.releases[0], registries=4, size=SIZE)
+    total = aggregator.add_up(shares, seeded_keys("hub"))
     assert total.deviation >= 2
     assert total.values.std() == pytest.approx(total.deviation, rel=0.01)
 

@@ -44,10 +44,10 @@ def test_a_coordinator_killed_while_aggregating_goes_on_and_spends_once(tmp_path
     consortium = Consortium(tmp_path)
     proposal, advance = submit(consortium.hub, make_study(training=SIX_ROUNDS)), app.advance
 
-    def die_in_round_three(descent, gradient, **options):
+    def die_in_round_three(descent, gradient):
         if descent.round == 3:
             raise Killed
-        return advance(descent, gradient, **options)
+        return advance(descent, gradient)
 
     with monkeypatch.context() as patch:
         patch.setattr(app, "advance", die_in_round_three)

@@ -1,0 +1,42 @@
+"""Takes a finished study's model from the coordinator, if it is what was agreed to."""
+
+import json
+import math
+from pathlib import Path
+
+from ..evaluation.prediction import Predictor
+from ..models.saved import Packed, unpack_model
+from ..privacy.accounting import state_provenance
+from ..privacy.policy import Refusal, Refused
+from ..study.errors import EpsiloError
+from ..study.provenance import Provenance
+from ..study.schema import Study
+from .studies import Case
+
+
+def take_delivery(case: Case, packed: Packed, folder: Path) -> None:
+    """Nothing is built from the model until its study is known to be the approved one."""
+    try:
+        written = json.loads(packed.record)
+        if Study.model_validate(written["study"]).model_dump() != case.study.model_dump():
+            raise ValueError
+        model = unpack_model(packed, folder, "cpu")
+        if not _is_true(model.provenance, case):
+            raise ValueError
+        Predictor(model).predict(["carcinoma of the left lung"])
+    except (EpsiloError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        raise Refused(Refusal.MALFORMED) from error
+    model.save(folder)
+
+
+def _is_true(claimed: Provenance, case: Case) -> bool:
+    """The card's guarantee, plan and roster must be those that this registry works out."""
+    roster = {member.name: member.fingerprint for member in case.proposal.roster}
+    own = state_provenance(
+        case.proposal.plan, kind="federated", registries=roster, ancestors=claimed.ancestors
+    )
+    alike = all(  # another machine may round differently
+        math.isclose(ours, theirs, rel_tol=1e-3) if isinstance(ours, float) else ours == theirs
+        for (_, ours), (_, theirs) in zip(own.guarantee, claimed.guarantee, strict=True)
+    )
+    return alike and own.model_copy(update={"guarantee": claimed.guarantee}) == claimed

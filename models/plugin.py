@@ -1,0 +1,64 @@
+"""A coder around a researcher's own module, which turns a report's tokens into a vector."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..records.patients import Indices
+from ..study import plugins
+from ..study.coders import Plugin
+from ..study.errors import EpsiloError
+from ..study.schema import Study
+from .blueprint import Blueprint
+from .corpus import Corpus
+from .deep import DeepCoder, Reader, Reading, Vocabulary
+from .layers import refuse_batch_norm
+
+
+class PluginCoder(DeepCoder):
+    """The module sees one record at a time, so autograd alone gives its gradient, however it is
+    written. It is kept in evaluation mode, since torch's own dropout is predictable."""
+
+    def __init__(self, study: Study, settings: Plugin, blueprint: Blueprint) -> None:
+        vocabulary = Vocabulary(study, settings, blueprint)
+        make = plugins.find("models", settings.name, {}, key="model.name")
+        try:
+            module = make(vocabulary.size, **settings.options).eval()
+            refuse_batch_norm(module)
+            with torch.no_grad():
+                _, features = copy.deepcopy(module)(torch.zeros(1, 16, dtype=torch.int64)).shape
+        except EpsiloError:
+            raise
+        except Exception as error:  # a plug-in may raise anything
+            raise EpsiloError(
+                f"model.name: {settings.name!r} gives no module from [batch, tokens] to "
+                f"[batch, features]: {error}"
+            ) from error
+        super().__init__(study, settings, blueprint, features)
+        self.vocabulary, self.module = vocabulary, module
+
+    def prepare(self, corpus: Corpus, records: Indices) -> Reader:
+        look_up = self.vocabulary.look_up
+        return lambda record, dropout: Reading(self._read(look_up(corpus, record)))
+
+    def _read(self, tokens: Indices) -> Tensor:
+        ids = torch.from_numpy(tokens if len(tokens) else np.zeros(1, np.int64))
+        with self.mixed_precision():
+            return self.module(ids.to(self.kept_codes.device)[None])[0].float()
+
+    @torch.no_grad()
+    def require_sound(self) -> None:
+        """Raise if the module remembers anything of a record, or draws random numbers."""
+        before = {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
+        tokens = np.resize(np.arange(self.vocabulary.size), min(64, self.max_tokens))
+        first, _, again = (self._read(own) for own in (tokens, tokens[::-2].copy(), tokens))
+        for name, tensor in self.module.state_dict().items():
+            if not torch.equal(tensor, before[name]):
+                raise EpsiloError(f"model.name: {name!r} changes whenever a record is read.")
+        if not torch.equal(first, again):
+            raise EpsiloError(
+                "model.name: The module reads one report in two ways. Remove its "
+                "state or its random numbers."
+            )
