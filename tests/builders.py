@@ -141,7 +141,7 @@ def train_model():
     """Return one that is good enough to have thresholds."""
     study = make_study(
         model={"words": 600},
-        training={"rounds": 15, "held_back": 0.3},
+        training={"rounds": 30, "held_back": 0.3},
         privacy={"epsilon": 8, "delta": 1e-5},
         abstention={"accuracy": 0.85, "confidence": 0.9},
     )

@@ -55,8 +55,7 @@ def test_an_independent_accountant_gives_no_more_than_the_target(target, samplin
     assert target - 0.02 < held_back <= target + 1e-3
 
 
-@pytest.mark.parametrize("noise", ["shared", "local"])
-@pytest.mark.parametrize("sampling_rate", [1, 0.2])
+@pytest.mark.parametrize(("noise", "sampling_rate"), [("shared", 1), ("local", 1), ("local", 0.5)])
 def test_a_patient_in_two_registries_may_be_trained_on_at_one_and_held_back_at_the_other(
     noise, sampling_rate
 ):

@@ -147,7 +147,7 @@ def test_a_model_trains_on_the_largest_sample_and_codes_it(public_data, tmp_path
     study = load_study(public_data.parent / "studies" / "naaccr-coding.toml")
     sweep(study, source, baselines=False, out=tmp_path / "sweep")
     model = load_model(tmp_path / "sweep" / "models" / "epsilon-3-shared-1")
-    assert Predictor(model).predict_file(source, out := tmp_path / "coded.xml") == 1000
+    assert Predictor(model).predict_file(source, out := tmp_path / "coded.xml").records == 1000
     # Every tumor already has its codes, so the copy is the same document.
     original = plain.canonicalize(gzip.decompress(source.read_bytes()))
     assert plain.canonicalize(from_file=out) == original
