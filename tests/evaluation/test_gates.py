@@ -99,7 +99,9 @@ def test_a_model_that_lacks_a_task_of_the_one_in_service_is_blocked(model, blind
 
 
 def test_fitness_flags_a_selection_that_leaves_out_the_old(model, blind, save):
-    gates = Gates(fitness={"select": {"site": ["c619"]}, "recall": 0.9, "precision": 0.8})
+    gates = Gates(
+        by=["age"], fitness={"select": {"site": ["c619"]}, "recall": 0.9, "precision": 0.8}
+    )
     assert judge(gates, model, save(blind)).passed
     old = blind.filter(pl.col("age").cast(int) > 65)
     assert {"age", "recall"} <= failures(judge(gates, spoil(model, old, task=0), save(blind)))

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 from epsilo.evaluation import load
+from epsilo.evaluation.measurement import recalibrate
 from epsilo.evaluation.prediction import Predictor
 from epsilo.records.patients import INAPPLICABLE
 from epsilo.records.sources import Source
@@ -87,7 +88,8 @@ def test_messages_need_no_linkage_and_several_files_are_told_apart(tmp_path):
 
 
 def test_a_status_follows_the_confidence_and_the_hash_names_the_model(model, blind, tmp_path):
-    model.save(tmp_path / "model")
+    blind.write_parquet(path := tmp_path / "blind.parquet")
+    recalibrate(model, path, accuracy=0.75).save(tmp_path / "model")
     coded = load(tmp_path / "model").predict(blind["text"])
     for name in *model.study.tasks, "record":
         by_status = coded.group_by(f"{name}_status").agg(f"{name}_confidence")
