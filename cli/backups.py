@@ -113,5 +113,5 @@ def restore_coordinator(
     names = ", ".join(member.name for member in enrolled(restored).values())
     say(f"Restored the coordinator of {restored['address']}. Its members: {names or 'none'}.")
     who = "any that has joined or renewed since" if keep_certificates else "all the others"
-    say(f"Revoke any that no longer belongs. Invite {who} again; `join` keeps the ledger.")
+    say(f"Revoke any that no longer belongs. Invite {who}; joining again keeps a ledger.")
     say(_ACCOUNTS)
