@@ -17,6 +17,9 @@ registry_app, coordinator_app = new_app(), new_app()
 _ACCOUNTS = "The console has no accounts until you set their passwords again."
 
 Out = Annotated[Path, Option(help="The new file to write, outside the home.")]
+Lost = Annotated[
+    bool, Option("--witness-lost", help="State that the former witness is destroyed for good.")
+]
 Backup = Annotated[
     Path | None,
     Argument(help="A backup. Leave it out if the home was copied back by other means."),
@@ -48,6 +51,7 @@ def appoint_witness(
     home: HomePath,
     file: Annotated[Path | None, Argument(help="On storage that outlives the home's.")] = None,
     off: Annotated[bool, Option("--off", help="Keep no witness.")] = False,
+    lost: Lost = False,
     by: By = None,
 ) -> None:
     """Record each charge in a file outside the home, so that a restore forgets none."""
@@ -56,7 +60,7 @@ def appoint_witness(
 
     if off == (file is not None):
         raise EpsiloError("Give either a file for the witness, or --off.")
-    witness.appoint(RegistryHome(home), file, by=by)
+    witness.appoint(RegistryHome(home), file, witness_lost=lost, by=by)
     say(f"The witness is {file or 'off'}. Make a new backup now.")
 
 
@@ -69,13 +73,14 @@ def restore_registry(
         list[float] | None,
         Option(help="With no witness: the charge of a study begun since, or 0. Repeatable."),
     ] = None,
+    lost: Lost = False,
     by: By = None,
 ) -> None:
     """Restore a home into a new folder, and charge what was spent after the backup."""
     from ..client.restoring import restore
     from ..study.guarantee import format_epsilon
 
-    done = restore(backup, home, witness_at=witness, spent=spent or (), by=by)
+    done = restore(backup, home, witness_at=witness, spent=spent or (), witness_lost=lost, by=by)
     say(f"Restored {done.home['name']}, whose fingerprint is")
     say(done.home.identity.member.fingerprint)
     source = f"the witness {done.witness}" if done.witness else "your word; there is no witness"

@@ -21,6 +21,7 @@ _logger = logging.getLogger(__name__)
 
 _FIELDS = ("event", "registry", "account")
 _QUOTED = tuple(f"epsilo.{own}." for own in ("cli", "client", "console", "protocol", "server"))
+_UNSPOKEN = "epsilo.models.", "epsilo.privacy."  # their very number could count records
 _WITHHELD = "This message is withheld, since it could quote a record. The text format shows it."
 
 
@@ -57,6 +58,7 @@ def _describe(error: BaseException) -> dict[str, object]:
 def logging_json() -> Iterator[None]:
     """Write all logs as JSON: ours, the libraries', and whatever error ends the service."""
     (handler := logging.StreamHandler()).setFormatter(JsonFormatter())
+    handler.addFilter(lambda record: not record.name.startswith(_UNSPOKEN))
     for name in "epsilo", None:
         logging.getLogger(name).handlers = [handler]
     logging.captureWarnings(True)

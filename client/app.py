@@ -38,7 +38,7 @@ class Registry(Protocol):
 
     def head(self) -> Head | None: ...
 
-    def compare(self, witness: Reply) -> None:
+    def compare(self, shown: Reply, /) -> None:
         """Check the ledger against an earlier reply."""
 
     def consider(self, inquiry: Inquiry, frozen: NDArray | None) -> bool:

@@ -1,6 +1,7 @@
 """A real registry behind the `ClientApp`. Nothing is sent that its ledger has not committed."""
 
 import logging
+import time
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,6 @@ from ..models.saved import Packed
 from ..models.weights import choose_device
 from ..privacy.charges import Charge
 from ..privacy.ledger import EVERY_COHORT, Use
-from ..privacy.mechanisms import list_plugins
 from ..privacy.noise import Lattice, Share
 from ..privacy.parts import split
 from ..privacy.plan import COUNTS
@@ -18,8 +18,7 @@ from ..privacy.policy import Refusal, Refused
 from ..protocol.home import write_private
 from ..protocol.identity import digest
 from ..protocol.messages import Ending, Head, Inquiry, Reply, Round
-from ..study import plugins
-from . import studies
+from . import studies, witness
 from .crew import Crew
 from .delivery import take_delivery
 from .holdings import Reports
@@ -51,12 +50,12 @@ class DurableRegistry:
             restores = home.database.run("SELECT count(*) FROM restores")[0][0]
         return Head(sequence=sequence, entry=entry, restores=restores, **vars(total))
 
-    def compare(self, witness: Reply) -> None:
+    def compare(self, shown: Reply) -> None:
         """If we once signed a head that our log lacks, this ledger is an old copy. Repair it."""
-        home, head = self._home, witness.answer.head
+        home, head = self._home, shown.answer.head
         if head is None or home.log.holds(head.sequence, head.entry):
             return
-        if not witness.is_from(self.identity.member):
+        if not shown.is_from(self.identity.member):
             raise Refused(Refusal.MALFORMED)
         with home.database.transaction():
             insert = "INSERT OR IGNORE INTO restores VALUES (?) RETURNING 1"
@@ -82,7 +81,7 @@ class DurableRegistry:
             studies.receive(home, proposal, frozen)
             _logger.info(f"{proposal.name} is proposed. See `epsilo registry approve`.")
         case = self._open_case(inquiry.proposal)
-        if home.ledger.has_begun(case.digest):
+        if home.ledger.has_begun(case.digest) and case.state == "approved":
             return True
         try:
             return self._make_ready(case)
@@ -93,15 +92,14 @@ class DurableRegistry:
 
     def _make_ready(self, case: Case) -> bool:
         home, policy = self._home, self._home.policy
-        for kind, name in list_plugins(case.study):
-            if name not in policy.plugins or not plugins.is_installed(kind, name):
-                raise Refused(Refusal.PLUGIN)
         epsilon = studies.screen(home, case).epsilon(policy.delta)
         if case.state == "pending":
             automatic = policy.auto_approve > 0 and epsilon <= policy.auto_approve
             if not automatic or studies.find_unpinned(home, case):
                 return False
             studies.approve(home, case, by=_POLICY)
+        if case.proposal.created > time.time():  # see `screen`
+            return False
         if not case.rehearsed:
             try:
                 rehearse(case.study, case.proposal.plan, self._device)
@@ -117,9 +115,13 @@ class DurableRegistry:
         use = Use(case.digest, round.statistic, round.number, round.digest)
         try:
             if (stored := home.ledger.find_share(use)) is not None:
-                return self._resend(case, round, stored)
-            self._begin(round)
-            return self._engage(case).release(round, weights, partial(self._use_up, use))
+                share = self._resend(case, round, stored)
+            else:
+                self._begin(round)
+                share = self._engage(case).release(round, weights, partial(self._use_up, use))
+            with home.database.transaction():  # so that no copy from before this round will run
+                witness.update(home)
+            return share
         except Refused as refused:
             home.log.append("round refused", **round.describe(), reason=refused.refusal)
             raise

@@ -1,6 +1,7 @@
 """Restores a registry's home, and charges whatever was spent after its backup was made."""
 
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,7 @@ def restore(
     *,
     witness_at: str | Path | None = None,
     spent: Sequence[float] = (),
+    witness_lost: bool = False,
     by: str | None = None,
 ) -> Restored:
     """Restore a home, unless neither a witness nor `spent` says what its backup has forgotten.
@@ -61,7 +63,9 @@ def restore(
         nonlocal path
         path = Path(witness_at).resolve() if witness_at else witness.location(home)
         seen = _consult(home, path, optional=bool(stated) and not witness_at)
-        path = path if seen else None
+        if seen is None:
+            witness.require_lost(path, witness_lost)
+            path, home[studies.FORGOT] = None, str(time.time())
         lost.update(_find_lost(home, seen, stated))
         # A lost import may have put any patient in any cohort, so no account is spared.
         for study, charge in lost.items():
@@ -84,7 +88,10 @@ def restore(
 
     home = archive.restore(RegistryHome, backup, folder, settle)
     if path is not None:
-        witness.write(home, path)  # which also stops the home that this one replaces
+        with home.database.transaction():  # the home that this one replaces may have gone on
+            for study, charge in _find_lost(home, witness.read(home, path), ()).items():
+                home.ledger.reserve(study, [EVERY_COHORT], lost.setdefault(study, charge))
+        witness.write(home, path)  # which stops it
     return Restored(home, path, sum(lost.values(), Charge()).epsilon(home.policy.delta), withdrawn)
 
 

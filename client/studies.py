@@ -8,10 +8,12 @@ from functools import lru_cache
 from numpy.typing import NDArray
 
 from ..privacy.charges import Charge, Cost, state_cost
+from ..privacy.mechanisms import list_plugins
 from ..privacy.policy import Refusal, Refused
 from ..protocol.home import operator
 from ..protocol.messages import Proposal
 from ..records.summary import Summary, summarise
+from ..study import plugins
 from ..study.errors import EpsiloError, suggest
 from ..study.schema import Study
 from .home import RegistryHome
@@ -19,6 +21,8 @@ from .store import latest_snapshot, missing_columns, read_snapshot, study_cohort
 from .workspace import Workspace
 
 MAX_PENDING = 50
+FORGOT = "forgot"
+"""The setting that says when the home was last restored with no witness."""
 
 _SETTLING = 5  # seconds for which a newer study of the same name may still be on its way
 
@@ -136,6 +140,13 @@ def receive(home: RegistryHome, proposal: Proposal, frozen: NDArray | None) -> N
 
 def screen(home: RegistryHome, case: Case) -> Charge:
     """Return the study's charge, or refuse it. No record has a say in this."""
+    # A restored ledger may have forgotten this study, whose rounds would get the same masks again.
+    # None begins before the time that it states, so an older one is all that can be such a study.
+    if home.ledger.has_begun(case.digest) or case.proposal.created < float(home.get(FORGOT) or 0):
+        raise Refused(Refusal.RESTORED)
+    for kind, name in list_plugins(case.study):
+        if name not in home.policy.plugins or not plugins.is_installed(kind, name):
+            raise Refused(Refusal.PLUGIN)
     cohorts = study_cohorts(home, case.study, case.snapshot)
     charge = home.policy.check(case.proposal.plan, spent=[home.ledger.spent(c) for c in cohorts])
     if missing_columns(home, case.study, case.snapshot):

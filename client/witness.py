@@ -66,8 +66,8 @@ def check(home: Home) -> Path | None:
             seen = read(home, path)
         except EpsiloError as error:
             raise EpsiloError(
-                f"{error} Nothing is released without it. Mount its storage, or name a new file "
-                "with `epsilo registry witness`."
+                f"{error} Nothing is released without it. Mount its storage, or see "
+                " `epsilo registry witness`."
             ) from None
         _require_level(home, seen, path)
     return path
@@ -86,13 +86,26 @@ def update(home: Home) -> None:
         write(home, path)
 
 
-def appoint(home: Home, path: str | Path | None, *, by: str | None = None) -> None:
+def require_lost(path: Path | None, stated: bool) -> None:
+    """One that came back after we went on without it would vouch for too little."""
+    if path is not None and not stated:
+        raise EpsiloError(
+            f"{path}: This witness cannot be read. If it came back later, a restore would take it "
+            "for the latest. Mount its storage, or destroy it and give --witness-lost."
+        )
+
+
+def appoint(
+    home: Home, path: str | Path | None, *, witness_lost: bool = False, by: str | None = None
+) -> None:
     """Keep the witness at `path` from now on, or with None keep none."""
     path, former = None if path is None else Path(path).resolve(), location(home)
     if path is not None:
         require_lasting(path)
         if path.is_relative_to(home.folder.resolve()):
             raise EpsiloError(f"{path}: This would go back with the home. Choose other storage.")
+    if former is not None and former != path and not os.access(former, os.F_OK):
+        require_lost(former, witness_lost)
     with home.database.transaction():
         for known in path, former:
             if known is not None and os.access(known, os.F_OK):

@@ -1,5 +1,6 @@
 """What a registry keeps on disk only while a study is open: frozen weights, a key and a cache."""
 
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,16 +22,20 @@ class Workspace:
     home: RegistryHome
     proposal: str
 
+    def __post_init__(self) -> None:
+        if not re.fullmatch("[0-9a-f]{64}", self.proposal):  # it becomes part of paths
+            raise EpsiloError(f"{self.home.database.path}: A study's digest has been altered.")
+
     @property
     def _frozen(self) -> Path:
         return self.home.subfolder("frozen") / self.proposal
 
     @property
     def _secret(self) -> Path:
-        return self.home.subfolder("cache") / f"{self.proposal}-noise.key"
+        return self.home.subfolder("noise") / self.proposal
 
     def make_secret(self) -> None:
-        """It is in the cache, which no backup holds. Used twice, its noise would cancel."""
+        """No backup holds it, since its noise would cancel if it were used twice."""
         write_private(self._secret, system_key())
 
     def read_secret(self) -> bytes:

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..records.patients import Indices
 from ..study import plugins
@@ -15,6 +15,7 @@ from .blueprint import Blueprint
 from .corpus import Corpus
 from .deep import DeepCoder, Reader, Reading, Vocabulary
 from .layers import refuse_batch_norm
+from .weights import trainable
 
 
 class PluginCoder(DeepCoder):
@@ -26,7 +27,7 @@ class PluginCoder(DeepCoder):
         make = plugins.find("models", settings.name, {}, key="model.name")
         try:
             module = make(vocabulary.size, **settings.options).eval()
-            refuse_batch_norm(module)
+            _refuse_layers(module)
             with torch.no_grad():
                 _, features = copy.deepcopy(module)(torch.zeros(1, 16, dtype=torch.int64)).shape
         except EpsiloError:
@@ -50,15 +51,34 @@ class PluginCoder(DeepCoder):
 
     @torch.no_grad()
     def require_sound(self) -> None:
-        """Raise if the module remembers anything of a record, or draws random numbers."""
-        before = {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
+        """Raise if the module remembers anything of a record, or draws random numbers.
+
+        A coordinator chooses the weights, so it is tried at large ones too. This spoils them.
+        """
         tokens = np.resize(np.arange(self.vocabulary.size), min(64, self.max_tokens))
-        first, _, again = (self._read(own) for own in (tokens, tokens[::-2].copy(), tokens))
-        for name, tensor in self.module.state_dict().items():
-            if not torch.equal(tensor, before[name]):
-                raise EpsiloError(f"model.name: {name!r} changes whenever a record is read.")
-        if not torch.equal(first, again):
+        for scale in 1, 1e3:
+            for parameter in trainable(self.module):
+                parameter.mul_(scale)
+            held = dict([*self.module.named_parameters(), *self.module.named_buffers()])
+            before = {name: tensor.clone() for name, tensor in held.items()}
+            first, _, again = (self._read(own) for own in (tokens, tokens[::-2].copy(), tokens))
+            for name, tensor in held.items():
+                if not torch.equal(tensor, before[name]):
+                    raise EpsiloError(f"model.name: {name!r} changes whenever a record is read.")
+            if not torch.equal(first.nan_to_num(), again.nan_to_num()):
+                raise EpsiloError(
+                    "model.name: The module reads one report in two ways. Remove its state or its "
+                    "random numbers."
+                )
+
+
+def _refuse_layers(module: nn.Module) -> None:
+    refuse_batch_norm(module)
+    for name, layer in module.named_modules():
+        if getattr(layer, "max_norm", None) is not None:
             raise EpsiloError(
-                "model.name: The module reads one report in two ways. Remove its "
-                "state or its random numbers."
+                f"Layer {name!r} has max_norm, by which a record changes its weights."
             )
+    for name, parameter in module.named_parameters():
+        if parameter.dtype != torch.float32:
+            raise EpsiloError(f"{name!r} is not float32. Set model.precision instead.")

@@ -24,7 +24,7 @@ from .storage import require_lasting
 FORMAT = 1
 
 _MANIFEST = "epsilo-backup.json"
-_LEFT_OUT = ("cache", "lost+found", LOCK, _MANIFEST)
+_LEFT_OUT = ("cache", "noise", "lost+found", LOCK, _MANIFEST)
 _ANOTHER = "Copy it again, or use another backup."
 
 H = TypeVar("H", bound=Home)

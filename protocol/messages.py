@@ -1,5 +1,6 @@
 """All that the two Flower apps say to each other. A key that is not listed here is an error."""
 
+import time
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -25,6 +26,7 @@ class Proposal(Frozen):
 
     name: Name
     nonce: Digest
+    created: float = Field(default_factory=time.time, allow_inf_nan=False)
     plan: Plan
     roster: tuple[Member, ...] = Field(min_length=1, max_length=MAX_REGISTRIES)
     quorum: int = Field(ge=1)

@@ -26,7 +26,9 @@ def run_mutated(file, right, wrong, tests):
         return get_code(loader, name)
 
     SourceFileLoader.get_code = get_mutated
-    folders = [str(ROOT / "tests" / folder) for folder in ("privacy", "client")]
+    folders = [
+        str(ROOT / "tests" / folder) for folder in ("privacy", "client", "simulation/test_audit.py")
+    ]
     return pytest.main([*folders, "--exitfirst", "-k", tests])
 
 

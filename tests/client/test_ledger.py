@@ -248,7 +248,7 @@ def test_nothing_is_approved_without_a_person_by_default(tmp_path):
     assert propose(home, proposal) == "pending"
     assert ask(home, round_of(proposal)) == (Refusal.UNKNOWN_PLAN, None)
     review = studies.review(home, case := studies.find_named(home, "trial"))
-    assert review.records.patients == 30
+    assert studies.summarise_records(home, case).patients == 30
     assert list(review.cohorts.values()) == [(0, pytest.approx(3, abs=1e-4))]
     studies.approve(home, case, by="the privacy officer")
     assert propose(home, proposal) == "yes"

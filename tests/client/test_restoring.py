@@ -10,6 +10,7 @@ from epsilo.client.home import RegistryHome
 from epsilo.client.restoring import restore
 from epsilo.privacy.policy import Refusal
 from epsilo.protocol.archive import back_up
+from epsilo.protocol.messages import Proposal
 from epsilo.server.submission import submit
 from epsilo.study.errors import EpsiloError
 
@@ -64,7 +65,7 @@ def test_the_witness_brings_back_what_was_spent_after_the_backup(story):
     assert home.budget().cohorts["later"] == THREE
 
     propose(home, proposal)  # the forgotten study, whose masks have been used
-    assert ask(home, round_of(proposal)) == (Refusal.UNKNOWN_PLAN, None)
+    assert ask(home, round_of(proposal)) == (Refusal.RESTORED, None)
 
 
 def test_a_backup_that_forgot_nothing_costs_nothing_more(story):
@@ -195,3 +196,47 @@ def test_a_witness_that_has_moved_leaves_no_stale_one_and_replaces_no_other_file
         witness.appoint(story.home, story.home.folder / "witness")
     witness.appoint(story.home, tmp_path / "elsewhere")
     assert (other.read_text(), story.witness.exists()) == ("mine", False)
+
+
+def test_a_witness_that_is_only_away_is_not_left_behind_to_vouch_for_too_little(story, tmp_path):
+    back_up(story.home, story.backup)
+    story.witness.parent.rename(tmp_path / "unmounted")
+    with pytest.raises(EpsiloError, match="--witness-lost"):
+        witness.appoint(story.home, tmp_path / "other.witness")
+    with pytest.raises(EpsiloError, match="--witness-lost"):
+        restore(story.backup, story.new, spent=[0])
+    assert restore(story.backup, story.new, spent=[0], witness_lost=True).witness is None
+
+
+def test_a_copy_from_one_round_earlier_does_not_answer_that_round_again(story):
+    proposal = story.spend()
+    shutil.copytree(story.home.folder, story.new)
+    assert ask(story.home, round_of(proposal, "labels"))[0] == "yes"
+    assert ask(RegistryHome(story.new), round_of(proposal, "labels")) == (Refusal.FAULT, None)
+
+
+@pytest.mark.parametrize("witnessed", [False, True])
+def test_a_study_that_a_backup_forgot_cannot_be_proposed_again(bare, witnessed):
+    if witnessed:
+        witness.appoint(bare.home, bare.witness)
+    back_up(bare.home, bare.backup)
+    proposal = bare.spend()
+    home = restore(bare.backup, bare.new, spent=[0]).home
+    assert propose(home, proposal) == Refusal.RESTORED
+
+
+def test_a_study_does_not_begin_before_the_time_that_it_states(bare):
+    fields = dict(submit(bare.consortium.hub, make_study()))
+    later = Proposal(**{key: fields[key] for key in Proposal.model_fields} | {"created": 1e10})
+    assert propose(bare.home, later) == "pending"
+    assert ask(bare.home, round_of(later)) == (Refusal.UNKNOWN_PLAN, None)
+
+
+def test_a_backup_cannot_name_files_outside_the_home(bare, tmp_path):
+    bare.approve()
+    (victim := tmp_path / "victim").write_text("kept")
+    bare.home.database.run("UPDATE studies SET digest = ?", str(victim))
+    back_up(bare.home, bare.backup)
+    with pytest.raises(EpsiloError, match="altered"):
+        restore(bare.backup, bare.new, spent=[0])
+    assert victim.read_text() == "kept"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import linalg, stats
 from scipy.sparse import csr_array
 
-from epsilo.client.workspace import Workspace
+from epsilo.client.store import remove_patient
 from epsilo.privacy.accounting import account, plan_epsilon
 from epsilo.privacy.calibration import plan_study
 from epsilo.privacy.clipping import Rule
@@ -193,7 +193,7 @@ def test_each_runs_in_a_real_federation_within_its_epsilon(tmp_path, mechanism):
     assert consortium.train(study, meddle=watch).state == "finished"
     assert all(2.99 < spent < 3.6 for spent in consortium.spent())
     assert (reaches[-1] > 1) == (mechanism == "adaptive")
-    assert not any((consortium.homes["a"].folder / "cache").iterdir())
+    assert not any((consortium.homes["a"].folder / "noise").iterdir())
 
 
 def test_correlated_noise_outlives_a_restart_and_stops_without_its_key_or_a_member(tmp_path):
@@ -216,7 +216,9 @@ def test_correlated_noise_outlives_a_restart_and_stops_without_its_key_or_a_memb
 
     first, second = (answer(proposal, number)[1].view(np.int32) for number in (0, 1))
     assert np.corrcoef(first, second)[0, 1] == pytest.approx(-0.447, abs=0.05)
-    Workspace(home, proposal.digest)._secret.unlink()
+    remove_patient(home, make_reports(1, seed=1)["patient_id"][0])
+    assert answer(proposal, 1)[0] == "yes"
+    (home.folder / "noise" / proposal.digest).unlink()
     assert answer(proposal, 2) == (Refusal.FAULT, None)
 
     plan = proposal.plan.model_copy(update={"noise": "shared"})

@@ -47,7 +47,7 @@ def test_missing_masks_trip_the_audit_for_the_coordinator_alone(monkeypatch):
 def test_with_central_noise_the_coordinator_is_promised_nothing_and_learns_everything():
     found = audit(make_study(privacy={"epsilon": 1, "noise": "central"}), canaries=10_000)
     assert math.isinf(found.observers["coordinator"].epsilon_claimed)
-    assert found.observers["coordinator"].epsilon_lower_bound > 5
+    assert found.observers["coordinator"].epsilon_lower_bound > 4.4  # every guess is right
     assert not found.refuted
 
 
@@ -85,6 +85,12 @@ class Counting(nn.Module):
         return vectors * self.seen
 
 
+class Clamping(nn.Linear):
+    def forward(self, vectors):
+        self.weight.data.clamp_(-9, 9)
+        return super().forward(vectors)
+
+
 def test_tied_weights_in_place_relu_and_dropout_are_handled():
     check_model(Tied)
     check_model(around(nn.Dropout(), nn.ReLU(inplace=True)))
@@ -95,7 +101,9 @@ def test_tied_weights_in_place_relu_and_dropout_are_handled():
     [
         (around(nn.BatchNorm1d(8)), r"Layer '1' \(BatchNorm1d\)"),
         (around(Counting()), "in two ways"),
-        (lambda vocabulary: nn.EmbeddingBag(vocabulary, 8, max_norm=0.1), "'weight' changes"),
+        (lambda vocabulary: nn.EmbeddingBag(vocabulary, 8, max_norm=99), "has max_norm"),
+        (around(Clamping(8, 8)), "'1.weight' changes"),
+        (lambda vocabulary: nn.EmbeddingBag(vocabulary, 8).bfloat16(), "not float32"),
         (lambda vocabulary: nn.Embedding(vocabulary, 8), "gives no module"),
     ],
 )
