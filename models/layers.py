@@ -1,7 +1,7 @@
 """The layers that the deep coders share."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ..study.errors import EpsiloError
 Dropout = Callable[[Tensor, float], Tensor]
 
 _LENGTH = 8.0  # the longer, the more of a clipped gradient goes to the heads
-_WORTH_CONVERTING = 32  # rows and columns
+_WORTH_ONEDNN = 8  # rows and columns
 
 
 def no_dropout(values: Tensor, rate: float) -> Tensor:
@@ -59,14 +59,37 @@ def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     """Return what `linear` does, through oneDNN where it applies. On AMD that is twice as fast."""
     rows = inputs.flatten(end_dim=-2)
     applies = inputs.is_cpu and mkldnn.is_available() and mkldnn.enabled
-    large = min(len(rows), *weight.shape) >= _WORTH_CONVERTING
+    large = min(len(rows), *weight.shape) >= _WORTH_ONEDNN
     if not (applies and large) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(inputs, weight, bias)
     # oneDNN compiles a kernel for each shape, so keep to 16 sizes between powers of two.
-    spare = -len(rows) % 2 ** (len(rows).bit_length() - 5)
+    spare = -len(rows) % 2 ** max(0, len(rows).bit_length() - 5)
     padded = nn.functional.pad(rows, (0, 0, 0, spare)) if spare else rows
-    outputs = nn.functional.linear(padded.to_mkldnn(), weight, bias).to_dense()
+    outputs = cast(Tensor, _Product.apply(padded, weight, bias))
     return (outputs[: len(rows)] if spare else outputs).unflatten(0, inputs.shape[:-1])
+
+
+class _Product(torch.autograd.Function):
+    """It converts no tensor, and keeps a layer's inputs only if its weights are trained."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        return _through_onednn(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), (gradient,), needs = ctx.saved_tensors, gradients, ctx.needs_input_grad
+        return (
+            _through_onednn(gradient, weight.T) if needs[0] else None,
+            _through_onednn(gradient.T, rows.T) if needs[1] else None,
+            gradient.sum(dim=0) if needs[2] else None,
+        )
+
+
+def _through_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """This is the operator that `torch.compile` uses."""
+    return cast(Any, torch.ops.mkldnn)._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
 class Dense(nn.Linear):

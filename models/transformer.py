@@ -108,7 +108,8 @@ class LowRank(Dense):
         self.up = nn.Parameter(torch.zeros(self.out_features, rank))
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) + input @ self.down.T @ self.up.T
+        outputs, narrow = super().forward(input), input.flatten(end_dim=-2) @ self.down.T
+        return outputs.flatten(end_dim=-2).addmm(narrow, self.up.T).view(outputs.shape)
 
 
 def _shortest(config: Any) -> int:
