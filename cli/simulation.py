@@ -1,10 +1,12 @@
 """The researcher's commands."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from typer import Option
+from typer import Argument, Option
 
 from ..study.errors import EpsiloError
 from . import quality, registry, service
@@ -12,7 +14,11 @@ from .local import Linkage, MappingPath, Overwrite, StudyPath
 from .output import Device, Json, new_app, say, say_json, say_table, show_progress
 
 if TYPE_CHECKING:
+    from polars import DataFrame
+
     from ..simulation.results import Results
+
+T = TypeVar("T")
 
 app = new_app()
 app.add_typer(service.app)
@@ -54,69 +60,178 @@ def simulate(
     noise: Annotated[
         str | None, Option(help="A list of shared, local and central. By default, the study's.")
     ] = None,
-    repeats: Annotated[int, Option(help="Runs of each setting.")] = 1,
+    repeats: Annotated[int | None, Option(help="Runs of each setting. By default, 1.")] = None,
+    vary: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=A,B", help="A study's key and its values. Give it once for each key."),
+    ] = None,
     registry_column: Annotated[
         str | None, Option(help="The column that names each record's registry.")
     ] = None,
     registries: Annotated[
-        int, Option(help="With no such column, how many to split the patients among.")
-    ] = 6,
+        str, Option(help="A list of how many to split the patients among, unless a column does.")
+    ] = "6",
+    split: Annotated[
+        str | None,
+        Option(help="A list of column, even, labels:A and sizes:A. A small A is uneven."),
+    ] = None,
+    share: Annotated[
+        str | None, Option(help="A list of the shares of the patients to train on, like 1,0.5.")
+    ] = None,
+    drop_outs: Annotated[
+        str | None, Option(help="A list of how many registries leave during training.")
+    ] = None,
+    faulty: Annotated[
+        str | None,
+        Option(help="A list of none, labels and reversed: the largest registry's fault."),
+    ] = None,
+    leave_one_out: Annotated[
+        bool, Option("--leave-one-out", help="Also train without each registry in turn.")
+    ] = False,
+    membership: Annotated[
+        bool, Option("--membership", help="Try to tell each model's training patients from others.")
+    ] = False,
+    pilot: Annotated[
+        bool, Option("--pilot", help="Default to the epsilons, shares and repeats for a forecast.")
+    ] = False,
     baselines: Annotated[
         bool, Option(help="Also train without noise: pooled, and at each registry alone.")
     ] = True,
     adapt: Annotated[
         bool, Option("--adapt", help="Also score each registry's adaptation of each model.")
     ] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Keep the runs that --out has, and do only the others.")
+    ] = False,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, auto or local."),
+    ] = None,
+    workers: Annotated[
+        int | None, Option(help="The most runs at once. By default, as many as fit.")
+    ] = None,
+    cpus: Annotated[int, Option(help="Cores for each run.")] = 1,
+    gpus: Annotated[
+        float | None, Option(help="With --ray, the share of a GPU for each run. By default, one.")
+    ] = None,
     seed: Seed = 0,
     device: Device = "auto",
     json: Json = False,
 ) -> None:
     """Train across simulated registries, and map epsilon to accuracy."""
     from ..records.sources import Source
-    from ..study.loading import load_study
+    from ..simulation.varying import read_variations
 
-    study = load_study(study_path)
     training = Source.of(train, mapping=mapping, linkage=linkage)
-    try:
-        epsilons = None if epsilon is None else [float(value) for value in _split(epsilon)]
-    except ValueError:
-        raise EpsiloError(f"--epsilon: {epsilon!r} is not a list like 0.5,3,inf.") from None
+    lists: dict[str, Any] = {
+        "epsilons": _read_list("--epsilon", epsilon, float, like="0.5,3,inf"),
+        "noises": _read_list("--noise", noise, str.lower),
+        "vary": read_variations(vary or ()),
+        "registries": _read_list("--registries", registries, int, like="3,6"),
+        "split": _read_list("--split", split, str),
+        "share": _read_list("--share", share, float, like="1,0.5"),
+        "drop_outs": _read_list("--drop-outs", drop_outs, int, like="0,2"),
+        "faulty": _read_list("--faulty", faulty, str.lower),
+    }
     with show_progress() as progress:
         from ..simulation.study_sweep import sweep
 
         results = sweep(
-            study,
+            study_path,
             replace(training, progress=progress),
             None if test is None else replace(training, paths=(test,), progress=progress),
-            epsilons=epsilons,
-            noises=None if noise is None else _split(noise.lower()),
+            **lists,
             repeats=repeats,
             registry_column=registry_column,
-            registries=registries,
+            leave_one_out=leave_one_out,
+            membership=membership,
+            pilot=pilot,
             baselines=baselines,
             adapt=adapt,
             out=out,
+            resume=resume,
+            ray=ray,
+            workers=workers,
+            cpus=cpus,
+            gpus=gpus,
             seed=seed,
             device=device,
             progress=progress,
         )
     if json:
-        return say_json({"report": out / "report.html", "summary": results.summary().to_dicts()})
+        summary, refused = results.summary().to_dicts(), results.outline.refused
+        return say_json({"report": out / "report.html", "summary": summary, "refused": refused})
     _say_results(results, out)
 
 
-def _split(listed: str) -> list[Any]:
-    return [value.strip() for value in listed.split(",") if value.strip()]
+@app.command(epilog="Example: epsilo forecast pilot/ --patients 20000 --accuracy 0.9")
+def forecast(
+    pilot: Annotated[Path, Argument(help="The folder of `epsilo simulate --pilot`.")],
+    patients: Annotated[
+        str | None, Option(help="A list of totals over all registries. By default, the pilot's.")
+    ] = None,
+    registries: Annotated[str | None, Option(help="A list. By default, the pilot's.")] = None,
+    epsilon: Annotated[str | None, Option(help="A list. By default, the pilot's.")] = None,
+    accuracy: Annotated[
+        float | None, Option(help="Also find the least epsilon that reaches this.")
+    ] = None,
+    task: Annotated[str | None, Option(help="By default, the mean over the tasks.")] = None,
+    json: Json = False,
+) -> None:
+    """From a pilot sweep, forecast accuracy with more patients, and the epsilon that it takes."""
+    from ..simulation import forecasts
+
+    found = forecasts.forecast(
+        pilot,
+        patients=_read_list("--patients", patients, int, like="5000,20000"),
+        registries=_read_list("--registries", registries, int, like="3,6"),
+        epsilons=_read_list("--epsilon", epsilon, float, like="0.5,3,inf"),
+        accuracy=accuracy,
+        task=task,
+    )
+    if json:
+        return say_json({name: table.to_dicts() for name, table in vars(found).items()})
+    size = {"noise": "Noise", "patients": "Patients", "registries": "Registries"}
+    ends = {"epsilon": "Epsilon", "expected": "Accuracy", "low": "Low", "high": "High"}
+    _say_frame(found.accuracy, size | ends)
+    if accuracy is not None:
+        say(f"\nThe least epsilon for an accuracy of {accuracy:g}:\n")
+        ends = {"expected": "Expected", "at_best": "At best", "at_worst": "At worst"}
+        words = {None: "out of reach", math.inf: "over 100"}
+        _say_frame(found.least_epsilon, size | ends, lambda e: words.get(e) or f"{e:g}")
+
+
+def _read_list(
+    option: str, listed: str | None, read: Callable[[str], T], *, like: str = ""
+) -> list[T] | None:
+    if listed is None:
+        return None
+    try:
+        return [read(value.strip()) for value in listed.split(",") if value.strip()]
+    except ValueError:
+        raise EpsiloError(f"{option}: {listed!r} is not a list like {like}.") from None
+
+
+def _say_frame(
+    frame: "DataFrame",
+    titles: dict[str, str],
+    show: Callable[[Any], str] = lambda figure: "undefined" if figure is None else f"{figure:.3f}",
+) -> None:
+    def write(column: str, value: Any) -> str:
+        if column == "epsilon":
+            return f"{value:g}"
+        return str(value) if isinstance(value, str | int) else show(value)
+
+    titles = {column: title for column, title in titles.items() if column in frame}
+    if "variant" in frame and any(frame["variant"]):
+        titles["variant"] = "Variant"
+    say_table(titles.values(), ([write(c, row[c]) for c in titles] for row in frame.to_dicts()))
 
 
 def _say_results(results: "Results", folder: Path) -> None:
-    say_table(
-        ["Noise", "Epsilon", "Accuracy", "Macro-F1", "Coded automatically"],
-        (
-            [noise, f"{epsilon:g}", *("undefined" if f is None else f"{f:.3f}" for f in figures)]
-            for noise, epsilon, _, *figures, _ in results.summary().iter_rows()
-        ),
-    )
+    titles = {"noise": "Noise", "epsilon": "Epsilon", "accuracy": "Accuracy"}
+    titles |= {"macro_f1": "Macro-F1", "coverage": "Coded automatically"}
+    _say_frame(results.summary(), titles | {"membership_auc": "Attack's AUC"})
     say(f"\nThe report is {(folder / 'report.html').absolute()}")
 
 

@@ -4,13 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .forecasts import forecast
     from .module_sweep import simulate
-    from .results import Results
+    from .results import Results, load_results
     from .study_sweep import sweep
 
-__all__ = ["Results", "simulate", "sweep"]
+__all__ = ["Results", "forecast", "load_results", "simulate", "sweep"]
 
 _HOMES = {"Results": ".results", "simulate": ".module_sweep", "sweep": ".study_sweep"}
+_HOMES |= {"forecast": ".forecasts", "load_results": ".results"}
 
 
 def __getattr__(name: str) -> Any:

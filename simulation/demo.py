@@ -10,7 +10,7 @@ from ..server.studies import Status, wait
 from ..server.submission import submit
 from .loopback import LoopbackFederation
 from .results import Results
-from .runs import OnProgress
+from .settings import OnProgress
 from .study_sweep import sweep
 from .synthetic import generate_reports, write_reports, write_study
 
@@ -35,6 +35,7 @@ def run_demo(
         noises=["shared", "local"],
         repeats=2,
         registry_column="registry",
+        membership=True,
         out=out / "sweep",
         progress=progress,
     )

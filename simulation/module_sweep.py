@@ -1,42 +1,47 @@
 """Maps epsilon to accuracy for a researcher's own PyTorch module."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+import hashlib
+from collections.abc import Callable, Sequence, Sized
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import polars as pl
-import safetensors.torch
+import tomli_w
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, Subset
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import Dataset
 
-from ..client.holdings import Holdings
-from ..evaluation.metrics import compare
-from ..models.blueprint import Noised
-from ..models.design import GENERAL_PACE, Design, seeded
-from ..models.weights import choose_device, load_weights, read_weights
+from ..models.design import seeded
+from ..models.weights import choose_device, read_weights
 from ..privacy.calibration import PATIENTS, calibrate
-from ..privacy.clipping import ClippedSum
-from ..privacy.counts import count_patients
-from ..privacy.gradients import Loss, RecordGradients, collate, shape_of
-from ..privacy.plan import Plan, Statistic
-from ..privacy.randomness import Keys
-from ..privacy.vetting import vet
+from ..privacy.gradients import Loss
 from ..records.patients import Grouping, Indices
-from ..records.writing import replacing
 from ..study.errors import EpsiloError
-from ..study.schema import Noise, Privacy, Study, Training
+from ..study.frozen import Frozen
+from ..study.schema import MAX_REGISTRIES, Privacy, Training
 from ..study.validation import validate
-from .dealing import deal_evenly
-from .results import Results, Row
-from .runs import OnProgress, Settings, run_all
-from .virtual import Trained
+from .dealing import deal_by_name
+from .experiment import fingerprint
+from .module_experiment import ModuleExperiment, Task
+from .outline import Recipe
+from .results import Results
+from .runs import list_versions, run_all
+from .scenarios import Population
+from .settings import Grid, Options, read_options
+from .varying import Changes, apply_changes
 
-_PROBES = 7
-_RECORDS_AT_ONCE = 128
+Names = Sequence[object] | np.ndarray | Tensor
+
+_DIGESTED = 256  # records of a data set, which may be too large to read an extra time
+
+
+class _Tables(Frozen):
+    """Those of a study that apply to any module."""
+
+    training: Training
+    privacy: Privacy
 
 
 def simulate(
@@ -45,159 +50,112 @@ def simulate(
     train: Dataset,
     test: Dataset,
     *,
-    patients: Sequence[object] | np.ndarray | Tensor | None = None,
-    registries: int = 6,
-    epsilons: Sequence[float] = (1, 3, 8, float("inf")),
-    noises: Sequence[Noise] = ("shared",),
+    patients: Names | None = None,
+    held_by: Names | None = None,
     delta: float = 1e-7,
-    repeats: int = 1,
-    baselines: bool = True,
-    out: str | Path | None = None,
-    seed: int = 0,
-    device: str = "auto",
-    progress: OnProgress | None = None,
-    **training: float,
+    **keywords: Any,
 ) -> Results:
     """Train `make_model()` across simulated registries at each epsilon, and score it on `test`.
 
     The data sets hold (input, target) pairs, and `loss(outputs, targets)` returns one loss for each
     record. `patients` names the patient of each training record; by default each is their own.
-    Further keywords are those of a study's `[training]` table.
+    `held_by` names its registry. Further keywords are `Options`, or keys of a study's `[training]`.
     """
-    given = {"epsilons": epsilons, "noises": noises, "repeats": repeats}
-    settings = validate(Settings, given | {"seed": seed, "baselines": baselines})
-    privacy = validate(Privacy, {"epsilon": 1, "delta": delta})
-    schedule = validate(Training, {"held_back": 0, "clip": 1.0} | training)
-    if not schedule.rounds:
-        raise EpsiloError("rounds: Give 1 or more.")
+    options = {name: keywords.pop(name) for name in Options.__annotations__ if name in keywords}
+    settings = read_options(
+        options,
+        epsilons=[1, 3, 8, float("inf")],
+        noises=["shared"],
+        split="even" if held_by is None else "column",
+    )
+    tables = {"training": {"held_back": 0, "clip": 1.0} | keywords, "privacy": {"delta": delta}}
     if isinstance(make_model, nn.Module):
         raise EpsiloError("Give a function that makes the model, so that each run starts afresh.")
-    chosen = choose_device(device)
-    task = _Task(lambda: make_model().to(chosen), loss, train, test)
-    experiment = _ModuleExperiment(task, _identify(patients, train), registries, schedule, seed)
-    out = None if out is None else Path(out)
-    return run_all(experiment, settings, privacy, out=out, progress=progress)
+    for name, dataset in ("training", train), ("test", test):
+        if not len(cast(Sized, dataset)):
+            raise EpsiloError(f"The {name} data set is empty.")
+        if not isinstance(first := dataset[0], tuple | list) or len(first) != 2:
+            raise EpsiloError(f"Each item of the {name} data set must be (input, target).")
+    population, order = _populate(train, patients, held_by)
+    given = {"make_model": make_model, "loss": loss, "train": train, "test": test}
+    task = Task(**given, population=population, order=order, seed=settings.seed)
+    # A module is refused before any run starts.
+    task.backward(choose_device("cpu" if settings.ray else settings.device))
+    model = task.make(torch.device("cpu"))
+    dealing = population.grouping.identifiers.to_list(), order.tolist(), population.grouping.sizes
+    named = {name: own.tolist() for name, own in (population.named or {}).items()}
+    inputs = {
+        "the model, as made": _digest([str(model).split(" at 0x")[0], read_weights(model)]),
+        "the loss's name": fingerprint(getattr(loss, "__name__", type(loss).__name__)),
+        "a sample of train": _digest_sample(train),
+        "a sample of test": _digest_sample(test),
+        "patients and registries": fingerprint(*map(list, dealing), named),
+    }
+
+    def configure(changes: Changes) -> ModuleExperiment:
+        own = validate(_Tables, apply_changes(tables, changes))
+        if not own.training.rounds:
+            raise EpsiloError("rounds: Give 1 or more.")
+        plan = calibrate(own.privacy, own.training, (PATIENTS,))
+        decisive = fingerprint(own.model_dump(), plan.model_dump(), inputs)
+        return ModuleExperiment(task=task, plan=plan, fingerprint=decisive, **dict(own))
+
+    asked = settings.model_dump(include={*Grid.model_fields, "cpus"}, exclude_defaults=True)
+    arguments = "".join(f", {name}={value!r}" for name, value in (asked | keywords).items())
+    recipe = Recipe(
+        call=f"simulate(make_model, loss, train, test, {delta=}{arguments})",
+        study=tomli_w.dumps(
+            {name: {k: v for k, v in own.items() if v is not None} for name, own in tables.items()}
+        ),
+        inputs=inputs,
+        versions=list_versions(),
+    )
+    name, progress = type(model).__name__, options.get("progress")
+    return run_all(
+        configure, settings, recipe, name=name, scored_on="the test set", progress=progress
+    )
 
 
-def _identify(patients: Any, train: Dataset) -> pl.Series:
+def _populate(
+    train: Dataset, patients: Names | None, held_by: Names | None
+) -> tuple[Population, Indices]:
     size = len(cast(Sized, train))
-    names = range(size) if patients is None else np.asarray(patients, dtype=object).tolist()
+    grouping, order = Grouping.of(_name_records(patients, size, "patient"))
+    named = None
+    if held_by is not None:
+        named = deal_by_name(_name_records(held_by, size, "registry").gather(order))
+        if "" in named or len(named) > MAX_REGISTRIES:
+            raise EpsiloError(f"held_by: Give at most {MAX_REGISTRIES} names, none of them blank.")
+    return Population(grouping, named, partial(_read_classes, train, order)), order
+
+
+def _name_records(given: Any, size: int, kind: str) -> pl.Series:
+    names = range(size) if given is None else np.asarray(given, dtype=object).tolist()
     if len(names) != size or any(name is None or name != name for name in names):
-        raise EpsiloError(f"Give one patient for each of the {size:,} training records.")
+        raise EpsiloError(f"Give one {kind} for each of the {size:,} training records.")
     return pl.Series([str(name) for name in names], dtype=pl.String)
 
 
-@dataclass(frozen=True)
-class _Task:
-    make_model: Callable[[], nn.Module]
-    loss: Loss
-    train: Dataset
-    test: Dataset
-
-    def __post_init__(self) -> None:
-        for name, dataset in ("training", self.train), ("test", self.test):
-            if not len(cast(Sized, dataset)):
-                raise EpsiloError(f"The {name} data set is empty.")
-            if not isinstance(first := dataset[0], tuple | list) or len(first) != 2:
-                raise EpsiloError(f"Each item of the {name} data set must be (input, target).")
+def _read_classes(train: Dataset, order: Indices, task: str | None) -> Indices:
+    targets = [np.asarray(train[record][1]) for record in order.tolist()]
+    if task is not None or any(own.size != 1 or own.dtype.kind not in "biu" for own in targets):
+        raise EpsiloError(
+            "split: Label skew needs one class as each target, and takes no task. Use sizes:A, or "
+            "name each record's registry with held_by."
+        )
+    return np.array([own.item() for own in targets], dtype=np.int64)
 
 
-@dataclass(frozen=True)
-class _Examples:
-    """One registry's part of the training set."""
-
-    grouping: Grouping
-    source: RecordGradients
-
-    def count(self, statistic: Statistic) -> ClippedSum:
-        return count_patients(self.grouping)
-
-    def gradients(self, blueprint: str, keys: Keys) -> RecordGradients:
-        return self.source
-
-    def appraise(self, statistic: Statistic, blueprint: str, keys: Keys) -> ClippedSum:
-        raise ValueError("Only a study's coder is evaluated privately")
+def _digest_sample(dataset: Dataset) -> str:
+    size = len(cast(Sized, dataset))
+    with seeded(0):  # it may augment its records
+        sample = [dataset[record] for record in range(0, size, -(-size // _DIGESTED))]
+    return _digest([size, *tree_leaves(sample)])
 
 
-class _ModuleExperiment:
-    def __init__(
-        self, task: _Task, patients: pl.Series, registries: int, training: Training, seed: int
-    ) -> None:
-        self._task, self._patients = task, patients
-        self.study: Study | None = None
-        self.training, self.scored_on = training, "the test set"
-        # What is not trained must be the same wherever the model is made.
-        self._seed = seed
-        model = self._make()
-        self.name = type(model).__name__
-        probes = np.linspace(0, len(patients) - 1, _PROBES).astype(np.int64)
-        with seeded(seed):
-            self._backward = vet(model, task.loss, task.train, probes)
-        grouping, order = Grouping.of(patients)
-        dealt = deal_evenly(grouping, registries)
-        self.registries: Mapping[str, Holdings] = {
-            name: self._hold(order[records]) for name, records in dealt.items()
-        }
-
-    def _make(self) -> nn.Module:
-        with seeded(self._seed):
-            return self._task.make_model()
-
-    def _hold(self, records: Indices) -> _Examples:
-        grouping, order = Grouping.of(self._patients.gather(records))
-        examples = Subset(self._task.train, records[order].tolist())
-        return _Examples(grouping, RecordGradients(self._backward, cast(Any, examples), grouping))
-
-    def pool(self) -> _Examples:
-        return self._hold(np.arange(len(self._patients)))
-
-    def plan(self, privacy: Privacy) -> Plan:
-        return calibrate(privacy, self.training, (PATIENTS,))
-
-    def design(self, counts: Mapping[str, Noised], *, seed: int) -> Design:
-        with seeded(seed):
-            return Design("", read_weights(self._task.make_model()), GENERAL_PACE)
-
-    @cached_property
-    def _test_batches(self) -> list[Indices]:
-        records = np.arange(len(cast(Sized, self._task.test)))
-        size = _RECORDS_AT_ONCE if shape_of(self._task.test, records) else 1
-        return np.split(records, range(size, len(records), size))
-
-    def _load(self, trained: Trained) -> nn.Module:
-        load_weights(model := self._make(), trained.weights)
-        return model.eval()
-
-    @torch.no_grad()
-    def conclude(
-        self, trained: Trained, plan: Plan, folder: Path | None, *, adapt: bool
-    ) -> list[Row]:
-        """Give the mean loss, and accuracy too if the model scores classes."""
-        model, losses, pairs = self._load(trained), [], []
-        if folder is not None:
-            _save(model, folder)
-        for records in self._test_batches:
-            inputs, targets = collate(self._task.test, records, model)
-            losses.append(self._task.loss(outputs := model(inputs), targets))
-            if _classifies(outputs, targets):
-                pairs.append(torch.stack([outputs.argmax(dim=1), targets]).cpu())
-        agreement = compare(*torch.cat(pairs, dim=1).numpy()) if pairs else {}
-        loss = torch.cat(losses).mean().item()
-        return [{"registry": None, "task": "target", **agreement, "loss": loss}]
-
-
-def _save(model: nn.Module, folder: Path) -> None:
-    note = {"guarantee": "none: the noise of a simulation follows from a seed"}
-    with replacing(folder) as draft:
-        draft.mkdir()
-        safetensors.torch.save_model(model, str(draft / "model.safetensors"), note)
-
-
-def _classifies(outputs: object, targets: object) -> bool:
-    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
-        return False
-    return (
-        outputs.ndim == 2
-        and outputs.shape[1] > 1 == targets.ndim
-        and not targets.is_floating_point()
-    )
+def _digest(leaves: list[Any]) -> str:
+    digest = hashlib.sha256()
+    for leaf in leaves:
+        leaf = leaf.detach().to_dense().cpu().double().numpy() if isinstance(leaf, Tensor) else leaf
+        digest.update(leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode())
+    return digest.hexdigest()

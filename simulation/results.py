@@ -1,15 +1,15 @@
 """What a sweep found, as tables."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ..privacy.plan import Plan
-from ..records.writing import replacing, write_table
-from ..study.schema import Abstention, Noise
+from ..records.writing import write_table
+from .folder import read_folder
+from .outline import Entry, Finished, Outline, Score
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,58 +23,97 @@ _METRICS += "record_coverage", "record_retained_accuracy"
 
 @dataclass(frozen=True, repr=False)
 class Results:
-    name: str
-    scored_on: str
-    patients: Mapping[str, int]
-    """At each registry."""
-    plans: Mapping[tuple[float, Noise], Plan]
-    abstention: Abstention | None = None
-    run_rows: list[Row] = field(default_factory=list)
-    registry_rows: list[Row] = field(default_factory=list)
-    baseline_rows: list[Row] = field(default_factory=list)
+    outline: Outline
+    finished: dict[str, Finished]
+    """By fingerprint."""
 
-    def add_run(self, run: Row, cost: Row, scores: list[Row]) -> None:
-        overall = [row for row in scores if row["registry"] is None]
-        self.run_rows.extend([run | {"task": row["task"]} | cost | _pick(row) for row in overall])
-        self.registry_rows.extend([run | row for row in scores if row["registry"] is not None])
+    def each_run(self, *, baselines: bool = False) -> Iterator[tuple[Entry, Finished]]:
+        """Yield them in the order in which they were planned, whichever ended first."""
+        for entry in self.outline.entries:
+            if entry.fingerprint in self.finished and bool(entry.baseline) == baselines:
+                yield entry, self.finished[entry.fingerprint]
 
-    def add_baseline(
-        self, baseline: str, registry: str | None, seconds: float, scores: list[Row]
-    ) -> None:
-        own = {row["task"]: row.get("accuracy") for row in scores if row["registry"] == registry}
-        self.baseline_rows.extend(
-            {"baseline": baseline, "registry": registry, "task": row["task"], "seconds": seconds}
-            | _pick(row)
-            | {"own_accuracy": own.get(row["task"]) if registry else None}
-            for row in scores
-            if row["registry"] is None
-        )
+    @property
+    def patients(self) -> dict[str, int]:
+        """At each registry, in the first variant."""
+        return self.outline.variants[0].patients
+
+    @property
+    def varied(self) -> list[str]:
+        """The columns that tell variants apart. There are none if the sweep has only one."""
+        return ["variant", *keys] if (keys := self.outline.variants[0].settings) else []
 
     @property
     def runs(self) -> pl.DataFrame:
         """One row for each run and task."""
-        return _frame(self.run_rows) if self.run_rows else pl.DataFrame(schema=_RUN_COLUMNS)
+        rows = []
+        for entry, run in self.each_run():
+            members = self.outline.variants[entry.variant].members
+            spent = run.guarantee.public if run.guarantee else float("inf")
+            size = {"patients": sum(members.values()), "registries": len(members)}
+            rows += [
+                _name(entry)
+                | {"task": score.task, "epsilon_spent": spent, "seconds": run.seconds}
+                | _pick(score)
+                | run.figures
+                | self._place(entry)
+                | size
+                | {"model": run.model or ""}
+                for score in run.scores
+                if score.registry is None
+            ]
+        return _frame(rows) if rows else pl.DataFrame(schema=_RUN_COLUMNS)
 
     @property
     def by_registry(self) -> pl.DataFrame:
         """One row for each run, registry and task, scored on that registry's own patients."""
-        return _frame(self.registry_rows)
+        return _frame(
+            [
+                _name(entry)
+                | {"registry": score.registry, "task": score.task}
+                | score.figures
+                | self._place(entry)
+                for entry, run in self.each_run()
+                for score in run.scores
+                if score.registry is not None
+            ]
+        )
 
     @property
     def baselines(self) -> pl.DataFrame:
         """Training without noise: on all records pooled, and at each registry alone."""
-        return _frame(self.baseline_rows)
+        rows = []
+        for entry, run in self.each_run(baselines=True):
+            own = {s.task: s for s in run.scores if entry.registry and s.registry == entry.registry}
+            rows += [
+                {"baseline": entry.baseline, "registry": entry.registry, "task": score.task}
+                | {"seconds": run.seconds}
+                | _pick(score)
+                | {"own_accuracy": own[score.task].figures["accuracy"] if own else None}
+                | self._place(entry)
+                for score in run.scores
+                if score.registry is None
+            ]
+        return _frame(rows)
 
     @property
     def metrics(self) -> list[str]:
         """The figures that are plotted."""
-        plotted = [name for name in ("accuracy", "macro_f1", "coverage") if name in self.runs]
-        return plotted or ["loss"]
+        columns = self.runs.columns
+        return [name for name in ("accuracy", "macro_f1", "coverage") if name in columns] or [
+            "loss"
+        ]
 
     def summary(self) -> pl.DataFrame:
-        """Return the means over tasks and repeats, for each noise mode and epsilon."""
-        groups = self.runs.group_by("noise", "epsilon", maintain_order=True)
-        return groups.agg(pl.col("epsilon_spent").max(), pl.col(*self.metrics, "seconds").mean())
+        """Return the means over tasks and repeats, for each variant, noise mode and epsilon."""
+        runs = self.runs
+        further = "seconds", "bytes_sent", "rounds_lost", "membership_auc", "membership_tpr"
+        means = [*self.metrics, *(name for name in further if name in runs)]
+        return (
+            runs.group_by(*self.varied, "noise", "epsilon", maintain_order=True)
+            .agg(pl.col("epsilon_spent").max(), pl.col(means).mean())
+            .select("noise", "epsilon", "epsilon_spent", *means, *self.varied)
+        )
 
     def plot(self, task: str | None = None, metrics: list[str] | None = None) -> "Figure":
         """Return a Matplotlib figure of one task, or of the mean over tasks."""
@@ -88,22 +127,35 @@ class Results:
             if len(table):
                 write_table([table], folder / f"{name}.csv")
 
-    def write(self, folder: Path) -> None:
-        """Write the tables and `report.html`."""
-        from .report import render_report
+    def write(self, folder: str | Path) -> None:
+        """Write the tables, the figures and `report.html`."""
+        from .report import write_report
 
-        self.write_tables(folder)
-        with replacing(folder / "report.html") as draft:
-            draft.write_text(render_report(self), encoding="utf-8")
+        self.write_tables(Path(folder))
+        write_report(self, Path(folder))
+
+    def _place(self, entry: Entry) -> Row:
+        variant = self.outline.variants[entry.variant]
+        return {"variant": variant.label} | variant.settings if variant.settings else {}
 
     def __repr__(self) -> str:
-        return repr(self.summary())
+        return repr(self.summary() if len(self.runs) else self.runs)
 
 
-def _pick(row: Row) -> Row:
-    return {metric: row[metric] for metric in _METRICS if metric in row}
+def load_results(folder: str | Path) -> Results:
+    """Open the folder of a sweep, finished or not."""
+    return Results(*read_folder(Path(folder)))
+
+
+def _name(entry: Entry) -> Row:
+    return {"epsilon": entry.epsilon, "noise": entry.noise, "repeat": entry.repeat}
+
+
+def _pick(score: Score) -> Row:
+    return {metric: score.figures[metric] for metric in _METRICS if metric in score.figures}
 
 
 def _frame(rows: list[Row]) -> pl.DataFrame:
     frame = pl.DataFrame(rows, infer_schema_length=None)
-    return frame.cast({pl.Null: pl.Float64}) if rows else frame
+    texts = {name: pl.String for name in ("registry", "without") if name in frame}
+    return frame.cast(texts).cast({pl.Null: pl.Float64}) if rows else frame  # pyright: ignore[reportArgumentType]

@@ -1,134 +1,95 @@
-"""Trains once for each epsilon, noise mode and repeat, and then the baselines."""
+"""Conducts a sweep: hands out the runs that are not done yet, and keeps each as it ends."""
 
-import itertools
-import math
+import platform
+import threading
 import time
-from collections.abc import Callable, Mapping
-from functools import partial
-from pathlib import Path
-from typing import Protocol
+from contextlib import nullcontext
+from importlib.metadata import version
 
-from pydantic import Field
+from ..models.weights import choose_device
+from .cluster import connect, work_on_ray
+from .experiment import Configure
+from .folder import claim, store
+from .outline import Outline, Recipe
+from .results import Results
+from .schedule import schedule_runs
+from .settings import OnProgress, Settings
+from .trial import Product, Run
+from .workers import work_here
 
-from ..client.holdings import Holdings
-from ..models.blueprint import Noised
-from ..models.design import Design, seeded
-from ..privacy.accounting import plan_epsilon
-from ..privacy.plan import Plan
-from ..records.writing import require_unused
-from ..study.frozen import Frozen
-from ..study.schema import Noise, Privacy, Study, Training
-from ..study.validation import validate
-from .results import Results, Row
-from .virtual import Trained, engage, federate
-
-Timed = tuple[Trained, float]
-OnProgress = Callable[[str, int, int], None]
-"""Is told what is running, how many rounds are done, and how many there are in all."""
+_LIBRARIES = "epsilo", "torch", "numpy", "scipy", "flwr", "opacus", "dp-accounting"
+_TABLES_EVERY = 10.0  # seconds
 
 
-class Experiment(Protocol):
-    """Records spread over registries, a model to train on them, and a way to score it."""
-
-    name: str
-    study: Study | None
-    training: Training
-    registries: Mapping[str, Holdings]
-    scored_on: str
-
-    def pool(self) -> Holdings: ...
-
-    def plan(self, privacy: Privacy) -> Plan: ...
-
-    def design(self, counts: Mapping[str, Noised], *, seed: int) -> Design: ...
-
-    def conclude(
-        self, trained: Trained, plan: Plan, folder: Path | None, *, adapt: bool
-    ) -> list[Row]:
-        """Save the model in `folder`, if one is given, and score it.
-
-        Return a row for each task: with `registry` None for all patients, then for each's own.
-        """
-        ...
-
-
-class Settings(Frozen):
-    epsilons: tuple[float, ...] = Field(min_length=1, max_length=100)
-    noises: tuple[Noise, ...] = Field(min_length=1)
-    repeats: int = Field(ge=1, le=1000)
-    seed: int = Field(ge=0, lt=2**32)
-    baselines: bool
-
-
-def plan_runs(
-    settings: Settings, privacy: Privacy, plan: Callable[[Privacy], Plan]
-) -> dict[tuple[float, Noise], Plan]:
-    """Calibrate every run before the first begins, so that a mistake costs no waiting."""
-    return {
-        (epsilon, noise): plan(
-            validate(Privacy, privacy.model_dump() | {"epsilon": epsilon, "noise": noise})
-        )
-        for noise in settings.noises
-        for epsilon in sorted(settings.epsilons)
-    }
+def list_versions() -> dict[str, str]:
+    system = f"{platform.system()} {platform.machine()}"
+    versions = {name: version(name) for name in _LIBRARIES}
+    return versions | {"python": platform.python_version(), "system": system}
 
 
 def run_all(
-    experiment: Experiment,
+    configure: Configure,
     settings: Settings,
-    privacy: Privacy,
+    recipe: Recipe,
     *,
-    out: Path | None,
+    name: str,
+    scored_on: str,
     progress: OnProgress | None,
 ) -> Results:
-    """With `out`, each run's model and rows are saved as soon as it ends."""
-    plans = plan_runs(settings, privacy, experiment.plan)
-    if out is not None:
-        require_unused(out)
-    references: list[tuple[str, str | None]] = []
-    if settings.baselines:
-        references = [("pooled", None), *(("alone", name) for name in experiment.registries)]
-    total = (len(plans) * settings.repeats + len(references)) * experiment.training.rounds
-    done = itertools.count(1)
-
-    def train(title: str, registries: Mapping[str, Holdings], plan: Plan, seed: int) -> Timed:
-        start = time.perf_counter()
-        with seeded(seed):
-            trained = federate(
-                engage(registries, plan, experiment.study, seed),
-                experiment.training,
-                partial(experiment.design, seed=seed),
-                seed=seed,
-                on_round=lambda: progress(title, next(done), total) if progress else None,
-            )
-        return trained, round(time.perf_counter() - start, 3)
-
-    sizes = {name: len(holdings.grouping) for name, holdings in experiment.registries.items()}
-    abstention = experiment.study and experiment.study.abstention
-    results = Results(experiment.name, experiment.scored_on, sizes, plans, abstention)
-    if out is not None:
-        results.write_tables(out)  # claims the folder, and shows that it can be written to
-    try:
-        for repeat, ((epsilon, noise), plan) in itertools.product(
-            range(1, settings.repeats + 1), plans.items()
-        ):
-            title = f"epsilon-{epsilon:.12g}-{noise}-{repeat}"
-            seed = settings.seed * 1000 + repeat
-            trained, seconds = train(title, experiment.registries, plan, seed)
-            scores = experiment.conclude(trained, plan, out and out / "models" / title, adapt=True)
-            run = {"epsilon": epsilon, "noise": noise, "repeat": repeat}
-            cost = {"epsilon_spent": plan_epsilon(plan), "seconds": seconds}
-            results.add_run(run, cost, scores)
-            if out is not None:
-                results.write_tables(out)
-        for baseline, name in references:
-            holdings = experiment.pool() if name is None else experiment.registries[name]
-            plan = experiment.plan(Privacy(epsilon=math.inf, noise="local"))
-            title = f"{name} alone" if name else "pooled"
-            trained, seconds = train(title, {"one": holdings}, plan, settings.seed * 1000 + 1)
-            scores = experiment.conclude(trained, plan, None, adapt=False)
-            results.add_baseline(baseline, name, seconds, scores)
-    finally:
-        if out is not None and results.run_rows:
-            results.write(out)
+    if settings.ray is None:
+        choose_device(settings.device)
+    schedule, out = schedule_runs(configure, settings), settings.out
+    study = schedule.runs[0].experiment.study
+    outline = Outline(
+        name=name,
+        scored_on=scored_on,
+        abstention=study and study.abstention,
+        recipe=recipe,
+        variants=tuple(schedule.variants),
+        entries=tuple(run.entry for run in schedule.runs),
+        refused=schedule.refused,
+    )
+    with nullcontext() if settings.ray is None else connect(settings.ray) as ray:
+        results = Results(*claim(out, outline)) if out else Results(outline, {})
+        runs = [run for run in schedule.runs if run.entry.fingerprint not in results.finished]
+        keeper = _Keeper(results, runs, settings, progress or (lambda what, done, total: None))
+        try:
+            if ray is None:
+                work_here(runs, settings, keeper.keep, keeper.count_round, saves=bool(out))
+            elif runs:
+                keeper.show("Waiting for the cluster")
+                work_on_ray(ray, runs, settings, keeper.keep, saves=bool(out))
+        finally:
+            if out and len(results.runs):
+                results.write(out)
     return results
+
+
+class _Keeper:
+    def __init__(
+        self, results: Results, runs: list[Run], settings: Settings, progress: OnProgress
+    ) -> None:
+        self._results, self._settings, self._progress = results, settings, progress
+        self._total = sum(run.experiment.training.rounds for run in runs)
+        self._rounds: dict[int, int] = {}
+        self._lock, self._tabulated = threading.Lock(), -_TABLES_EVERY
+
+    def count_round(self, run: Run) -> None:
+        with self._lock:
+            self._rounds[id(run)] = self._rounds.get(id(run), 0) + 1
+        self.show(run.title)
+
+    def show(self, what: str) -> None:
+        with self._lock:
+            self._progress(what, sum(self._rounds.values()), self._total)
+
+    def keep(self, run: Run, product: Product) -> None:
+        with self._lock:
+            if out := self._settings.out:
+                store(out, run.entry, product.finished, product.model)
+            self._results.finished[run.entry.fingerprint] = product.finished
+            self._rounds[id(run)] = run.experiment.training.rounds
+            if out and time.monotonic() > self._tabulated + _TABLES_EVERY:
+                self._results.write_tables(out)
+                self._tabulated = time.monotonic()
+        self.show(run.title)

@@ -1,44 +1,39 @@
 """Maps epsilon to accuracy for a study file and a table of reports."""
 
+import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+import shlex
+from functools import partial
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
-import torch
+import tomli_w
 
-from ..client.adaptation import adapt_coder
-from ..client.holdings import Holdings, Reports
-from ..evaluation.assessment import complete_model
-from ..evaluation.choices import choose
-from ..evaluation.metrics import compare
-from ..evaluation.outcomes import EVERYONE, Outcomes, Rows
-from ..models.blueprint import Noised
-from ..models.corpus import Corpus
-from ..models.design import Design, design_coder, require_usable
+from ..models.design import require_usable
 from ..models.inheritance import inherit
-from ..models.saved import Model
-from ..models.weights import choose_device
-from ..privacy.accounting import state_provenance
 from ..privacy.calibration import plan_study
-from ..privacy.plan import Plan
 from ..records.patients import Indices, Patients
 from ..records.reading import read_records
-from ..records.sources import Files, as_source
-from ..records.writing import require_unused
-from ..study.errors import EpsiloError
+from ..records.sources import Files, Source, as_source
+from ..study.errors import EpsiloError, suggest
+from ..study.files import open_stored
 from ..study.loading import load_study
 from ..study.names import column_key
-from ..study.schema import MAX_REGISTRIES, Noise, Privacy, Study
-from ..study.validation import validate
-from .dealing import deal_by_name, deal_evenly
-from .results import Results, Row
-from .runs import OnProgress, Settings, run_all
-from .virtual import Trained, split_alike
+from ..study.schema import MAX_REGISTRIES, Study
+from .dealing import Dealt, deal_by_name
+from .experiment import Memo, fingerprint
+from .outline import Recipe
+from .results import Results
+from .revisions import Reviser, list_tables
+from .runs import list_versions, run_all
+from .scenarios import Population
+from .settings import Options, read_options
+from .study_experiment import StudyExperiment, Table
+from .varying import Changes
+from .virtual import split_alike
 
 _logger = logging.getLogger(__name__)
-
-Dealt = tuple[Patients, dict[str, Indices]]
 
 
 def sweep(
@@ -46,166 +41,149 @@ def sweep(
     train: Files,
     test: Files | None = None,
     *,
-    epsilons: Sequence[float] | None = None,
-    noises: Sequence[Noise] | None = None,
-    repeats: int = 1,
     registry_column: str | None = None,
-    registries: int = 6,
-    baselines: bool = True,
     adapt: bool = False,
-    out: str | Path | None = None,
-    seed: int = 0,
-    device: str = "auto",
-    progress: OnProgress | None = None,
+    **options: Unpack[Options],
 ) -> Results:
-    """Train the study's model at each epsilon and noise mode, and score it on `test`.
+    """Train the study's model at each epsilon, noise mode and variant, and score it on `test`.
 
     Without `test`, the patients that the study holds back are scored. With `adapt`, each registry
     also adapts each model to its own records, and is scored on its own patients.
     """
+    path = Path("study.toml" if isinstance(study, Study) else study)
     study = study if isinstance(study, Study) else load_study(study)
-    given = {
-        "epsilons": [study.privacy.epsilon] if epsilons is None else epsilons,
-        "noises": [study.privacy.noise] if noises is None else noises,
-    }
-    settings = validate(
-        Settings, given | {"repeats": repeats, "seed": seed, "baselines": baselines}
+    settings = read_options(
+        options,
+        epsilons=[study.privacy.epsilon],
+        noises=[study.privacy.noise],
+        split="even" if registry_column is None else "column",
     )
-    if out is not None:
-        require_unused(out := Path(out))
-    chosen = choose_device(device)
-    require_usable(study)
-    training = _read(train, study, registry_column, registries, required=True)
-    if test is None:
-        testing, scored_on = _hold_back(training, study), "held-back patients"
-    else:
-        testing = _read(test, study, registry_column, registries, required=False)
-        scored_on = Path(str(test)).name
-        seen = training[0].grouping.identifiers.implode()
-        if both := testing[0].grouping.identifiers.is_in(seen).sum():
+    sources = {"train": as_source(train)} | ({} if test is None else {"test": as_source(test)})
+    subject = _Subject(Reviser(study, path), sources, registry_column, adapt)
+    words = ["epsilo", "simulate", str(path)]
+    words += [word for role, source in sources.items() for word in (f"--{role}", str(source))]
+    words += ["--mapping", "MAPPING"] if sources["train"].mapping else []
+    words += ["--linkage", str(linkage)] if (linkage := sources["train"].linkage) else []
+    words += ["--registry-column", registry_column] if registry_column else []
+    recipe = Recipe(
+        call=f"{shlex.join(words + ['--adapt'] * adapt)} {settings.as_arguments()}",
+        study=tomli_w.dumps(list_tables(study)),
+        inputs=subject.inputs,
+        versions=list_versions(),
+    )
+    return run_all(
+        subject.configure,
+        settings,
+        recipe,
+        name=study.name,
+        scored_on="held-back patients" if test is None else Path(str(test)).name,
+        progress=options.get("progress"),
+    )
+
+
+class _Subject:
+    """Makes each variant's experiment. Whatever two have in common is read or checked once."""
+
+    def __init__(
+        self, reviser: Reviser, sources: dict[str, Source], column: str | None, adapt: bool
+    ) -> None:
+        self._reviser, self._sources, self._column, self._adapt = reviser, sources, column, adapt
+        self._memo = Memo()
+        self.inputs = {
+            name: digest for own in sources.items() for name, digest in _digest(*own).items()
+        }
+
+    def configure(self, changes: Changes) -> StudyExperiment:
+        study, recall = self._reviser.revise(changes), self._memo.recall
+        plan = plan_study(study)
+
+        def key(*tables: str) -> str:
+            return study.model_dump_json(include=set(tables))
+
+        recall(key("model", "tasks"), partial(require_usable, study))
+        inheritance = recall(
+            key("model", "tasks", "data", "training", "abstention"), partial(inherit, study)
+        )
+        train = recall(("train", key("data", "tasks")), partial(self._read, "train", study))
+        share = None if "test" in self._sources else study.training.held_back
+        test = recall((share, key("data", "tasks")), partial(self._choose_test, train, study))
+        parent = inheritance and inheritance.ancestors[0].sha256
+        records = list(self.inputs.values()), self._column, self._adapt
+        return StudyExperiment(
+            study=study,
+            plan=plan,
+            fingerprint=fingerprint(study.model_dump_json(), plan.model_dump(), parent, records),
+            train=train,
+            test=test,
+            inheritance=inheritance,
+            adapt=self._adapt,
+        )
+
+    def _choose_test(self, train: Table, study: Study) -> Table:
+        if "test" not in self._sources:
+            return _hold_back(train, study)
+        test, seen = self._read("test", study), train.patients.grouping.identifiers.implode()
+        if both := test.patients.grouping.identifiers.is_in(seen).sum():
             _logger.warning(f"{both:,} test patients are also trained on, which flatters accuracy.")
-    experiment = _StudyExperiment(study, training, testing, scored_on, chosen, adapt)
-    return run_all(experiment, settings, study.privacy, out=out, progress=progress)
+        return test
+
+    def _read(self, role: str, study: Study) -> Table:
+        source, column, required = self._sources[role], self._column, role == "train"
+        if column is not None and column_key(column) == column_key(study.data.patient):
+            raise EpsiloError(
+                f"{column!r} names the patients. Give the column of their registries."
+            )
+        wanted = [] if column is None else [column]
+        reading = read_records(source, study, others=wanted, optional=not required)
+        reading.warn_of_unused(source)
+        patients = reading.patients
+        if not (patients.labels >= 0).any():
+            raise EpsiloError(
+                f"{source}: No record has a patient, a text and a label of the study."
+            )
+        if column is None:
+            return _tabulate(patients, None, study)
+        dealt = deal_by_name(reading.others[column]) if column in reading.others else {}
+        if required and "" in dealt:
+            patient = patients.grouping.identifiers[int(patients.grouping.owners[dealt[""][0]])]
+            raise EpsiloError(
+                f"{source}, column {column!r}: Patient {patient!r} has no registry. Add it."
+            )
+        if len(dealt) > MAX_REGISTRIES:
+            raise EpsiloError(
+                f"{source}, column {column!r}: {len(dealt):,} registries, and the most is "
+                f"{MAX_REGISTRIES}. Is this the right column?"
+            )
+        return _tabulate(patients, dealt, study)
 
 
-def _read(
-    path: Files, study: Study, column: str | None, registries: int, *, required: bool
-) -> Dealt:
-    wanted = [] if column is None else [column]
-    if column is not None and column_key(column) == column_key(study.data.patient):
-        raise EpsiloError(f"{column!r} names the patients. Give the column of their registries.")
-    reading = read_records(source := as_source(path), study, others=wanted, optional=not required)
-    reading.warn_of_unused(source)
-    patients = reading.patients
-    if not (patients.labels >= 0).any():
-        raise EpsiloError(f"{path}: No record has a patient, a text and a label of the study.")
-    if column is None:
-        return patients, deal_evenly(patients.grouping, registries)
-    dealt = deal_by_name(reading.others[column]) if column in reading.others else {}
-    if required and "" in dealt:
-        patient = patients.grouping.identifiers[int(patients.grouping.owners[dealt[""][0]])]
-        raise EpsiloError(
-            f"{path}, column {column!r}: Patient {patient!r} has no registry. Add it."
-        )
-    if len(dealt) > MAX_REGISTRIES:
-        raise EpsiloError(
-            f"{path}, column {column!r}: {len(dealt):,} registries, and the most is "
-            f"{MAX_REGISTRIES}. Is this the right column?"
-        )
-    return patients, dealt
+def _digest(role: str, source: Source) -> dict[str, str]:
+    digests = {}
+    for path in source.files + ([source.linkage] if source.linkage else []):
+        with open_stored(path) as file:
+            digests[f"{role}: {path}"] = hashlib.file_digest(file, "sha256").hexdigest()  # pyright: ignore[reportArgumentType]
+    if source.mapping is not None:
+        digests[f"{role}: the mapping, as read"] = fingerprint(source.mapping.model_dump())
+    return digests
 
 
-def _hold_back(training: Dealt, study: Study) -> Dealt:
-    patients, dealt = training
+def _hold_back(train: Table, study: Study) -> Table:
+    patients, dealt = train.patients, train.population.named
     held = split_alike(patients.grouping, study.training.held_back)["held_back"]
     records = patients.grouping.records_of(held)
     if not len(records):
         raise EpsiloError("No patient is held back, so none can be scored. Give a test file.")
     # Selecting keeps the order of whole patients.
-    dealt = {name: np.flatnonzero(np.isin(records, own)) for name, own in dealt.items()}
-    return patients.select(records), dealt
+    dealt = dealt and {name: np.flatnonzero(np.isin(records, own)) for name, own in dealt.items()}
+    return _tabulate(patients.select(records), dealt, study)
 
 
-class _StudyExperiment:
-    def __init__(
-        self,
-        study: Study,
-        training: Dealt,
-        testing: Dealt,
-        scored_on: str,
-        device: torch.device,
-        adapt: bool,
-    ) -> None:
-        self.name, self.training, self.scored_on = study.name, study.training, scored_on
-        self.study: Study | None = study
-        self._study, self._device, self._adapt = study, device, adapt
-        self._inheritance = inherit(study)
-        self._patients, dealt = training
-        self._reports = {
-            name: Reports(study, self._patients.select(records), device)
-            for name, records in dealt.items()
-        }
-        self.registries: Mapping[str, Holdings] = self._reports
-        self._tested, self._corpus = testing[0], Corpus(study, testing[0].texts)
-        by_key = {name.lower(): records for name, records in testing[1].items()}
-        self._own = {name: by_key.get(name.lower(), np.empty(0, np.int64)) for name in dealt}
+def _tabulate(patients: Patients, named: Dealt | None, study: Study) -> Table:
+    labels = partial(_pick_labels, patients.labels, list(study.tasks))
+    return Table(patients, Population(patients.grouping, named, labels))
 
-    def pool(self) -> Reports:
-        return Reports(self._study, self._patients, self._device)
 
-    def plan(self, privacy: Privacy) -> Plan:
-        return plan_study(self._study.model_copy(update={"privacy": privacy}))
-
-    def design(self, counts: Mapping[str, Noised], *, seed: int) -> Design:
-        if self._inheritance is not None:
-            return self._inheritance.design
-        return design_coder(self._study, counts, seed=seed)
-
-    def conclude(
-        self, trained: Trained, plan: Plan, folder: Path | None, *, adapt: bool
-    ) -> list[Row]:
-        outcomes = Outcomes.of(model := self._complete(trained, plan), self._tested, self._corpus)
-        if folder is not None:
-            model.save(folder)
-        rows = self._compare(None, outcomes, EVERYONE)
-        for name, records in self._own.items():
-            own = self._compare(name, outcomes, records)
-            if self._adapt and adapt:
-                reports = self._reports[name]
-                part = split_alike(reports.grouping, self.training.held_back)["training"]
-                adapted = adapt_coder(reports, part, trained.blueprint, trained.weights)[1]
-                codes = choose(adapted, self._corpus, records).codes
-                for row, *pair in zip(own, codes.T, self._tested.labels[records].T, strict=True):
-                    row["adapted_accuracy"] = compare(*pair)["accuracy"]
-            rows += own
-        return rows
-
-    def _complete(self, trained: Trained, plan: Plan) -> Model:
-        provenance = state_provenance(
-            plan,
-            kind="simulated",
-            registries=dict.fromkeys(self.registries),
-            ancestors=self._inheritance.ancestors if self._inheritance else (),
-        )
-        model = complete_model(
-            self._study, trained.blueprint, trained.weights, provenance, trained.quality
-        )
-        model.coder.to(self._device)
-        return model
-
-    def _compare(self, registry: str | None, outcomes: Outcomes, records: Rows) -> list[Row]:
-        def retain(field: int, prefix: str = "") -> Row:
-            shares = (outcomes.proportion(m, field, records) for m in ("coverage", "precision"))
-            figures = (share.hits / share.trials if share.trials else None for share in shares)
-            return dict(
-                zip((f"{prefix}coverage", f"{prefix}retained_accuracy"), figures, strict=True)
-            )
-
-        together = retain(len(outcomes.fields) - 1, "record_")
-        codes, labels = outcomes.choices.codes[records], self._tested.labels[records]
-        return [
-            {"registry": registry, "task": task, **compare(codes[:, i], labels[:, i])}
-            | retain(i)
-            | together
-            for i, task in enumerate(self._study.tasks)
-        ]
+def _pick_labels(labels: Indices, tasks: list[str], task: str | None) -> Indices:
+    if task is not None and task not in tasks:
+        raise EpsiloError(f"split: No task is named {task!r}. {suggest(task, tasks)}")
+    return labels[:, tasks.index(task or tasks[0])]

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from ..models.weights import Weights
 from ..privacy.noise import Share
 from ..privacy.parts import split
 from ..privacy.plan import Part, Plan
+from ..privacy.policy import Refusal, Refused
 from ..privacy.randomness import Keys
 from ..protocol.flower import BareGrid, ClientApp, Message, new_context, stamp
 from ..protocol.identity import Identity
@@ -36,6 +37,8 @@ class InProcessGrid(BareGrid):
         super().__init__()
         self._apps = dict(enumerate(apps, start=2))
         self._replies: dict[str, Message] = {}
+        self.bytes_sent = self.bytes_received = 0
+        """By all of the nodes together."""
 
     def get_node_ids(self) -> Iterable[int]:
         return list(self._apps)
@@ -48,15 +51,25 @@ class InProcessGrid(BareGrid):
 
     def _deliver(self, message: Message) -> str:
         identifier, node = stamp(message), message.metadata.dst_node_id
-        self._replies[identifier] = self._apps[node](message, new_context(node))
+        reply = self._replies[identifier] = self._apps[node](message, new_context(node))
+        self.bytes_received += _weigh(message)
+        self.bytes_sent += _weigh(reply)
         return identifier
 
 
-@dataclass(frozen=True)
+def _weigh(message: Message) -> int:
+    records = message.content.values() if message.has_content() else ()
+    return sum(record.count_bytes() for record in records)
+
+
+@dataclass
 class VirtualRegistry:
     """Approves at once and keeps no ledger, since one person holds all of the records."""
 
     engagement: Engagement
+    leaves_at: int | None = None
+    """The round of training from which it takes no more part."""
+    _gone: bool = False
 
     @property
     def identity(self) -> Identity:
@@ -69,9 +82,14 @@ class VirtualRegistry:
         pass
 
     def consider(self, inquiry: Inquiry, frozen: NDArray | None) -> bool:
+        if self._gone:
+            raise Refused(Refusal.WITHDRAWN)
         return True
 
     def release(self, round: Round, weights: NDArray | None) -> Share:
+        self._gone |= round.statistic == "gradients" and round.number == self.leaves_at
+        if self._gone:
+            raise Refused(Refusal.WITHDRAWN)
         return self.engagement.release(round, weights, charge=lambda share: share)
 
     def end(self, ending: Ending, weights: NDArray | None) -> bool:
@@ -83,6 +101,9 @@ class Trained:
     blueprint: str
     weights: Weights
     quality: Noised | None
+    rounds_lost: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
 
 
 @dataclass
@@ -124,7 +145,7 @@ class Notebook:
         pass
 
     def finish(self, descent: Descent, quality: Noised | None) -> None:
-        self.trained = Trained(descent.blueprint, descent.weights, quality)
+        self.trained = Trained(descent.blueprint, descent.weights, quality, descent.lost)
 
     def model(self) -> None:
         return None
@@ -148,7 +169,12 @@ def split_alike(grouping: Grouping, held_back: float) -> dict[Part, Indices]:
 
 
 def engage(
-    registries: Mapping[str, Holdings], plan: Plan, study: Study | None, seed: int
+    registries: Mapping[str, Holdings],
+    plan: Plan,
+    study: Study | None,
+    seed: int,
+    *,
+    may_leave: int = 0,
 ) -> list[Engagement]:
     """Return each registry's part in a proposal that names them all."""
     identities = [Identity(name) for name in registries]
@@ -157,7 +183,7 @@ def engage(
         nonce="0" * 64,
         plan=plan,
         roster=tuple(identity.member for identity in identities),
-        quorum=len(identities),
+        quorum=len(identities) - may_leave,
         study=study,
     )
     return [
@@ -180,8 +206,9 @@ def federate(
     *,
     seed: int,
     on_round: Callable[[], None] = lambda: None,
+    departures: Mapping[str, int] | None = None,
 ) -> Trained:
-    """Train one model across virtual registries."""
+    """Train one model across virtual registries, of which some may leave at a given round."""
     notebook = Notebook(on_round)
     job = Job(
         proposal=engagements[0].proposal,
@@ -190,10 +217,13 @@ def federate(
         journal=notebook,
         keys=seeded_keys(seed),
     )
-    grid = InProcessGrid([host(VirtualRegistry(engagement)) for engagement in engagements])
+    leaves_at = (departures or {}).get
+    grid = InProcessGrid(
+        [host(VirtualRegistry(own, leaves_at(own.identity.member.name))) for own in engagements]
+    )
     server.build_app(lambda grid, context: job)(grid, new_context())
     assert notebook.trained is not None
-    return notebook.trained
+    return replace(notebook.trained, bytes_sent=grid.bytes_sent, bytes_received=grid.bytes_received)
 
 
 def host(registry: client.Registry) -> ClientApp:
