@@ -40,8 +40,8 @@ def claim(folder: Path, outline: Outline) -> tuple[Outline, dict[str, Finished]]
             if entry.fingerprint in finished and entry.fingerprint not in wanted:
                 raise EpsiloError(
                     f"{folder}: Its run {entry.name} is not one of this sweep: "
-                    f"{_tell_apart(earlier, outline)}. Choose another folder, or give what made it: "
-                    f"{earlier.recipe.call}"
+                    f"{_tell_apart(earlier, outline)}. Choose another folder, or give "
+                    f"what made it: {earlier.recipe.call}"
                 )
         if finished and earlier.recipe.versions != outline.recipe.versions:
             outline = _note_upgrades(earlier, outline)

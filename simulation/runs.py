@@ -71,16 +71,16 @@ class _Keeper:
     ) -> None:
         self._results, self._settings, self._progress = results, settings, progress
         self._total = sum(run.experiment.training.rounds for run in runs)
-        self._rounds: dict[int, int] = {}
+        self._rounds, self._caller = dict.fromkeys(map(id, runs), 0), threading.current_thread()
         self._lock, self._tabulated = threading.Lock(), -_TABLES_EVERY
 
     def count_round(self, run: Run) -> None:
-        with self._lock:
-            self._rounds[id(run)] = self._rounds.get(id(run), 0) + 1
+        self._rounds[id(run)] += 1
         self.show(run.title)
 
     def show(self, what: str) -> None:
-        with self._lock:
+        """The caller's function is called only from the caller's thread."""
+        if threading.current_thread() is self._caller:
             self._progress(what, sum(self._rounds.values()), self._total)
 
     def keep(self, run: Run, product: Product) -> None:

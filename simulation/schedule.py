@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ..server.strategies import require_working
+from ..study import plugins
 from ..study.errors import EpsiloError
 from .experiment import Configure, Experiment, Memo, fingerprint
 from .faults import draw_faults
@@ -21,8 +23,12 @@ from .trial import Run
 from .varying import write_value
 
 _MOST_RUNS = 100_000
+_SCALARS = bool, int, float, str
 _EPSILON, _NOISE = "privacy.epsilon", "privacy.noise"
-_NOISELESS = {_EPSILON: math.inf, _NOISE: "local"}
+_PLAIN = {_EPSILON: math.inf, _NOISE: "local", "privacy.mechanism": None} | dict.fromkeys(
+    ["training.strategy", "training.strategy_options", "training.quantise"]
+)
+"""The changes that make a baseline."""
 _SHAPING = "data", "tasks", "model", "split", "registries"
 """Variants that differ in one of these have baselines of their own."""
 
@@ -73,7 +79,7 @@ class _Scheduler:
     def __init__(self, configure: Configure, settings: Settings) -> None:
         self._configure, self._settings = configure, settings
         self._allotments, self._places, self._shapes = Memo(), dict[str, int](), set[str]()
-        self.schedule = Schedule()
+        self._checked, self.schedule = Memo(), Schedule()
         for key in settings.vary:
             if key in Scenario.model_fields:
                 option = "leave-one-out" if key == "without" else key.replace("_", "-")
@@ -98,7 +104,7 @@ class _Scheduler:
         for key, value in choice.items():
             if len(values := self.axes[key]) > 1:
                 numeric = all(type(v) in (int, float) and math.isfinite(v) for v in values)
-                described[key] = value if numeric else write_value(value)
+                described[key] = value if numeric or key == "faulty" else write_value(value)
         return described
 
     def add(self, choice: Choice) -> None:
@@ -116,7 +122,7 @@ class _Scheduler:
                 "training.held_back above 0."
             )
         allotment = self._allot(experiment, scenario)
-        described = self.describe({k: v for k, v in choice.items() if k not in _NOISELESS})
+        described = self.describe({k: v for k, v in choice.items() if k not in (_EPSILON, _NOISE)})
         absent: list[str | None] = [None]
         if self._settings.leave_one_out:
             if len(allotment.patients) < 2:
@@ -134,7 +140,8 @@ class _Scheduler:
             planned += [(variant, run) for run in self._repeat(experiment, allotment, variant)]
         shape = repr([own for own in described.items() if own[0].split(".")[0] in _SHAPING])
         if self._settings.baselines and shape not in self._shapes:
-            noiseless, variant = self._configure(changes | _NOISELESS), planned[0][0]
+            kept = {k: v for k, v in changes.items() if not k.startswith("training.strategy")}
+            noiseless, variant = self._configure(kept | _PLAIN), planned[0][0]
             planned += [(variant, run) for run in self._refer(noiseless, allotment, variant)]
             self._shapes.add(shape)
         for variant, run in planned:
@@ -142,7 +149,9 @@ class _Scheduler:
             if place == len(self.schedule.variants):
                 self.schedule.variants.append(variant)
             entry = run.entry.model_copy(update={"variant": place})
-            self.schedule.runs.append(replace(run, entry=entry))
+            self.schedule.runs.append(
+                replace(run, entry=entry, objects=_find_objects(run.experiment))
+            )
 
     def _allot(self, experiment: Experiment, scenario: Scenario) -> Allotment:
         populations = experiment.populations
@@ -156,6 +165,11 @@ class _Scheduler:
     ) -> Iterator[Run]:
         settings, scenario, privacy = self._settings, variant.scenario, experiment.privacy
         study, label = experiment.study, variant.label
+        if scenario.drop_outs and experiment.plan.is_correlated and experiment.plan.masked:
+            raise EpsiloError(
+                f"drop_outs: With {privacy.noise} noise, {privacy.mechanism!r} needs every "
+                "registry in every round. Use local noise, or another mechanism."
+            )
         # A setting is the user's text, so a folder's name has only its letters and a digest.
         words = re.sub(r"[^a-z0-9]+", "-", label.lower())[:60].strip("-")
         ending = f"-{words}-{fingerprint(label)[:6]}" if label else ""
@@ -168,6 +182,9 @@ class _Scheduler:
                 quorum=(study and study.federation.min_registries) or 1,
                 seed=seed,
             )
+            for present in len(variant.members), len(variant.members) - scenario.drop_outs:
+                trial = partial(require_working, experiment.training, present)
+                self._checked.recall((experiment.training, present), trial)
             yield Run(
                 entry=self._enter(
                     experiment,
@@ -201,7 +218,11 @@ class _Scheduler:
             )
 
     def _enter(self, experiment: Experiment, name: str, repeat: int, more: object) -> Entry:
-        decisive = experiment.fingerprint, self._settings.seed, repeat, more
+        options = {  # a name alone would not tell one strategy object from the next
+            name: {k: v for k, v in getattr(own, "__dict__", {}).items() if type(v) in _SCALARS}
+            for name, own in _find_objects(experiment).items()
+        }
+        decisive = experiment.fingerprint, options, self._settings.seed, repeat, more
         return Entry(
             fingerprint=fingerprint(*decisive)[:32],
             name=name,
@@ -210,3 +231,9 @@ class _Scheduler:
             noise=experiment.privacy.noise,
             repeat=repeat,
         )
+
+
+def _find_objects(experiment: Experiment) -> dict[str, Any]:
+    model = experiment.study and getattr(experiment.study.model, "name", None)
+    named = experiment.privacy.mechanism, experiment.training.strategy, model
+    return {name: own for name, own in plugins.registered().items() if name in named}

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self, TypedDict, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from ..study import plugins
 from ..study.frozen import Frozen
 from ..study.schema import Noise
 from ..study.validation import validate
@@ -32,6 +33,8 @@ class Options(TypedDict, total=False):
     seed: int
     baselines: bool
     vary: Mapping[str, Sequence[Any]] | None
+    mechanism: object
+    strategy: object
     split: str | Sequence[str] | None
     registries: int | Sequence[int] | None
     share: float | Sequence[float] | None
@@ -128,8 +131,21 @@ def read_options(options: Mapping[str, Any], **defaults: Any) -> Settings:
     for key, name in ("privacy.epsilon", "epsilons"), ("privacy.noise", "noises"):
         if key in vary:
             given[name] = [*_as_list(given.get(name, ())), *_as_list(vary.pop(key))]
+    for name, key in ("mechanism", "privacy.mechanism"), ("strategy", "training.strategy"):
+        if name in given or key in vary:
+            vary[key] = _name_plugins(given.pop(name, ())) + _name_plugins(vary.get(key, ()))
+    if "model.name" in vary:
+        vary["model.name"] = _name_plugins(vary["model.name"])
     defaults |= PILOT if given.pop("pilot", False) else {}
     settings = validate(Settings, defaults | given | {"vary": vary})
     if settings.out is not None:
         require_free(settings.out, resume=settings.resume)
     return settings
+
+
+def _name_plugins(given: object) -> list[str | None]:
+    """Take a name or an object, a list of them, or objects under the names to show."""
+    if isinstance(given, Mapping):
+        return [plugins.register(plugin, name) for name, plugin in given.items()]
+    listed = given if isinstance(given, list | tuple) else [given]
+    return [own if isinstance(own, str | None) else plugins.register(own) for own in listed]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from ..client.holdings import Holdings
 from ..models.design import seeded
 from ..models.weights import choose_device
 from ..privacy.accounting import plan_epsilon, state_guarantee
+from ..study import plugins
 from .dealing import Dealt
 from .experiment import Experiment
 from .faults import Faults, reverse
@@ -39,6 +41,8 @@ class Run:
     fault: Fault = "none"
     faults: Faults = field(default_factory=lambda: Faults(None, {}))
     membership: bool = False
+    objects: dict[str, Any] = field(default_factory=dict)
+    """The plug-ins that it names, unless they are installed."""
 
     @property
     def title(self) -> str:
@@ -60,6 +64,7 @@ def perform(
 ) -> Product:
     """The result depends on the run, the threads and the kind of processor, and on nothing else."""
     experiment, plan, chosen = run.experiment, run.experiment.plan, choose_device(device)
+    plugins.restore(run.objects)
     saves &= run.entry.baseline is None
     with _threads(cpus), seeded(run.seed), TemporaryDirectory() as scratch:
         start = time.perf_counter()

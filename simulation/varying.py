@@ -13,7 +13,7 @@ Changes = Mapping[str, Any]
 
 
 def read_variations(typed: Iterable[str]) -> dict[str, list[Any]]:
-    """Read `KEY=A,B`. A value is TOML, but text needs no quotes unless it holds a comma."""
+    """Read `KEY=A,B`. A value is TOML, or bare text, or `none` for the key's default."""
     variations: dict[str, list[Any]] = {}
     for variation in typed:
         key, _, listed = (part.strip() for part in variation.partition("="))
@@ -26,7 +26,8 @@ def read_variations(typed: Iterable[str]) -> dict[str, list[Any]]:
                 if begun.lstrip().startswith(tuple("[{'\"")):
                     begun += ","
                     continue
-                values += [begun.strip()] if begun.strip() else []
+                if word := begun.strip():
+                    values.append(None if word == "none" else word)
             begun = ""
         if begun or not key or not values:
             raise EpsiloError(
@@ -67,4 +68,6 @@ def apply_changes(tables: Mapping[str, Any], changes: Changes) -> dict[str, Any]
             if not isinstance(table := table.setdefault(name, {}), dict):
                 raise EpsiloError(f"{key}: {name} is not a table, so it has no keys.")
         table[last] = copy.deepcopy(changes[key])
+        if table[last] is None:
+            del table[last]
     return changed

@@ -1,4 +1,3 @@
-import itertools
 import math
 
 import numpy as np
@@ -11,19 +10,6 @@ from epsilo.simulation import sweep
 from epsilo.study.errors import EpsiloError
 
 from builders import EACH_KIND, MODELS, make_reports, make_study
-
-
-@pytest.fixture
-def run(tmp_path):
-    numbers = itertools.count()
-
-    def run(study, train, test=None, **options):
-        paths = [tmp_path / f"{next(numbers)}.parquet" for _ in range(2)]
-        for table, path in zip((train, train if test is None else test), paths, strict=True):
-            table.write_parquet(path)
-        return sweep(study, *paths, **{"baselines": False} | options)
-
-    return run
 
 
 @pytest.mark.parametrize("kind", EACH_KIND)
@@ -99,7 +85,7 @@ def test_registries_that_lack_classes_share_one_model_and_undefined_figures_say_
     page = (out / "report.html").read_text(encoding="utf-8")
     assert ">undefined<" in page
     assert "&lt;b&gt;breast" in page
-    assert "http" not in page.replace("http-equiv", "")
+    assert "://" not in page
     assert "'=others" in (out / "baselines.csv").read_text()
 
 
