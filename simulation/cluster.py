@@ -6,6 +6,7 @@ import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
@@ -27,7 +28,7 @@ def connect(address: str) -> Iterator[ModuleType]:
     """Yield Ray, with its telemetry off. A connection that the caller made is used, and kept."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
-        import ray
+        ray = import_module("ray")
     except ImportError:
         raise EpsiloError("--ray: Ray is not installed. Install Epsilo's ray extra.") from None
     if ray.is_initialized():
@@ -40,7 +41,7 @@ def connect(address: str) -> Iterator[ModuleType]:
                 raise ValueError("It has no port")
             socket.create_connection((place.hostname, place.port), _PATIENCE).close()
         local = {"include_dashboard": False} if address == "local" else {}
-        ray.init(address, logging_level=logging.ERROR, **local)  # pyright: ignore[reportArgumentType]
+        ray.init(address, logging_level=logging.ERROR, **local)
     except (OSError, ValueError, RuntimeError) as error:
         cause = str(error).split("\n")[0].rstrip(".")
         raise EpsiloError(
@@ -102,11 +103,9 @@ def _choose_gpus(ray: ModuleType, compute: Compute) -> float:
 
 
 def _perform(shared: list[Any], number: int, expected: str, options: dict[str, Any]) -> Product:
-    import ray
-
     if (found := version("epsilo")) != expected:
         raise EpsiloError(f"--ray: A node has Epsilo {found}. Install {expected} on every node.")
     if (key := shared[0].hex()) not in _shared:
         _shared.clear()
-        _shared[key] = ray.get(shared[0])
+        _shared[key] = import_module("ray").get(shared[0])
     return perform(_shared[key][number], **options)

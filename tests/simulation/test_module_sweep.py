@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from epsilo.protocol.flower import strategy
 from epsilo.simulation import simulate
 from epsilo.study.errors import EpsiloError
 
@@ -56,6 +57,8 @@ def test_a_patients_records_stay_at_one_registry():
         ({"train": TensorDataset(INPUTS)}, r"\(input, target\)"),
         ({"test": []}, "empty"),
         ({"epsilons": [-1]}, "epsilon"),
+        ({"split": "labels:1"}, "one class as each target"),
+        ({"vary": {"model.kind": ["mtcnn"]}}, "model: Unknown key"),
         ({"round": 3}, "Did you mean 'rounds'"),
     ],
 )
@@ -63,3 +66,18 @@ def test_a_mistake_is_named(change, message):
     given = {"make_model": make_line, "loss": squared_error, "train": LINE, "test": LINE}
     with pytest.raises(EpsiloError, match=message):
         simulate(**given | change)
+
+
+def test_a_module_takes_scenarios_plug_ins_and_the_membership_test():
+    def make_classifier():
+        return nn.Linear(3, 2)
+
+    classes = TensorDataset(INPUTS, (INPUTS[:, 0] > 0).long())
+    given = make_classifier, nn.CrossEntropyLoss(reduction="none"), classes, classes
+    options = {"epsilons": [math.inf], "noises": ["local"], "baselines": False, "rounds": 10}
+    options |= {"held_by": ["a", "b", "c", "a"] * 50, "held_back": 0.2, "membership": True}
+    options |= {"strategy": strategy.FedAvg(), "faulty": ["none", "labels"], "registries": 2}
+    runs = simulate(*given, split=["column", "labels:1"], **options).runs
+    assert runs["registries"].to_list() == [3, 3, 2, 2]
+    assert runs["loss"][0] < runs["loss"][1]
+    assert runs["membership_auc"].is_between(0.3, 0.7).all()

@@ -123,7 +123,9 @@ def test_the_attacks_figures_agree_with_scikit_learn_and_with_their_own_spread()
     from sklearn.metrics import roc_auc_score
 
     rng = np.random.default_rng(0)
-    samples = [(rng.normal(size=300).round(1), rng.normal(1, size=100).round(1)) for _ in range(500)]
+    samples = [
+        (rng.normal(size=300).round(1), rng.normal(1, size=100).round(1)) for _ in range(500)
+    ]
     found = pl.DataFrame([separate(*sample) for sample in samples])
     truth = roc_auc_score([1] * 300 + [0] * 100, -np.concatenate(samples[0]))
     assert found["membership_auc"][0] == pytest.approx(truth)
