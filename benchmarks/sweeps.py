@@ -88,14 +88,14 @@ def main(options, scratch):
     train, test = (options.data / "tcga-reports" / f"{part}.parquet" for part in ("train", "test"))
     ours = time_epsilo(options, train, test, out := scratch / "sweep")
     runs = load_results(out).runs
-    names = runs["model"].unique(maintain_order=True).to_list()
+    names = runs["model_folder"].unique(maintain_order=True).to_list()
     timed = np.roll(names, -1)[: options.peer_runs]  # from epsilon 3, whose model is the middle one
     paths = [hand_over(out / "models" / name, train, test) for name in timed]
     way = flower_simulation.choose_way(paths[0])
     start, peer = flower_simulation.simulate(paths, way, cpu_count())
     seconds, accuracy = np.mean(peer, axis=0)
     theirs = start + seconds * len(names)
-    own_accuracy = runs.filter(runs["model"].is_in(timed.tolist()))["accuracy"].mean()
+    own_accuracy = runs.filter(runs["model_folder"].is_in(timed.tolist()))["accuracy"].mean()
     print(f"{len(names)} runs on {cpu_count()} cores")
     print(f"Epsilo: {ours:.0f} s")
     print(f"Flower and Opacus ({way[0]}, {way[1]} at once): {theirs:.0f} s", end=" ")
@@ -116,6 +116,7 @@ if __name__ == "__main__":
     if not is_isolated():  # Ray has no login
         environment = os.environ | {
             "GLIBC_TUNABLES": KEEP_MEMORY,
+            "RAY_worker_niceness": "0",  # the same priority as Epsilo's
             "PYTHONPATH": str(Path(__file__).resolve().parent),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on 127.0.0.1
         }

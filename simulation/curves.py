@@ -32,6 +32,7 @@ def _predict(shape: Numbers, power: float, size: ArrayLike, noise: ArrayLike) ->
 @dataclass(frozen=True)
 class Curve:
     largest: float
+    noisiest: float
     best: Numbers
     draws: list[tuple[Numbers, float]]
     """Shapes and powers that fit the pilot with its residuals resampled."""
@@ -59,7 +60,11 @@ class Curve:
         sampling = np.sqrt(best[0] * (1 - best[0]) / max(tested, 1))
         shape = _SCATTERS, _DRAWS
         scatter = rng.choice(residuals, shape) + rng.normal(0, sampling, shape)
-        return cls(float(patients.max()), best, draws, scatter)
+        return cls(float(patients.max()), float(noise.max()), best, draws, scatter)
+
+    def covers(self, noise: Numbers) -> NDArray[np.bool_]:
+        """Far beyond the pilot's noise, nothing says how low accuracy falls."""
+        return noise <= 2 * self.noisiest
 
     def predict(self, patients: int, noise: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         """Return the accuracy to expect at each noise, and the low and high ends of its range."""
@@ -69,4 +74,5 @@ class Curve:
         low, high = np.quantile(drawn + self.scatter[..., None], [_TAIL, 1 - _TAIL], axis=(0, 1))
         # More patients surely thin the noise, but may teach the model nothing new.
         low = np.minimum(low, _predict(self.best, _POWER, min(size, 1), noise))
+        low = np.where(self.covers(noise), low, 0)
         return expected.clip(0, 1), low.clip(0, 1), np.maximum(high, expected).clip(0, 1)

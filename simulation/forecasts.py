@@ -1,8 +1,10 @@
 """From a pilot sweep: the accuracy to expect with other patients, and the epsilon that it takes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,15 +18,14 @@ from ..study.errors import EpsiloError, suggest
 from ..study.frozen import Frozen
 from ..study.schema import Epsilon, Noise, Privacy, Training
 from ..study.validation import validate
-from .curves import Curve
+from .curves import Curve, Numbers
 from .outline import Variant, label_settings
 from .results import Results, Row, load_results
 from .scenarios import Registries
 from .settings import Some
 
-LEAST_EPSILONS = 4
-
-_SEARCHED = [float(f"{epsilon:.2g}") for epsilon in np.geomspace(0.05, 100, 160)]
+_LEAST_EPSILONS = 4
+_SEARCHED = [float(f"{epsilon:.2g}") for epsilon in np.geomspace(0.05, 100, 160)] + [math.inf]
 _PILOT = "Run `epsilo simulate` with --pilot"
 
 
@@ -76,29 +77,32 @@ def forecast(
     for own in _gather(pilot if isinstance(pilot, Results) else load_results(pilot), task):
         curve, variant = _fit(own, question), max((p[0] for p in own.points), key=_count)
         asked = question.epsilons or sorted({epsilon for _, epsilon, *_ in own.points})
-        for size in question.patients or [_count(variant)]:
-            for count in question.registries or [len(variant.members)]:
-                place = {"variant": own.label, "noise": own.noise}
-                place |= {"patients": size, "registries": count}
-                searched = [*_SEARCHED, math.inf] if question.accuracy else []
-                noise = [_dilute(variant, own.noise, e, size, count) for e in (*asked, *searched)]
-                expected, low, high = curve.predict(size, np.array(noise))
-                rows += [
-                    place | {"epsilon": e, "expected": expected[i], "low": low[i], "high": high[i]}
-                    for i, e in enumerate(asked)
-                ]
-                if question.accuracy:
-                    ends = {"expected": expected, "at_best": high, "at_worst": low}
-                    found = {
-                        name: _first(searched, values[len(asked) :] >= question.accuracy)
-                        for name, values in ends.items()
-                    }
-                    least.append(place | {"accuracy": question.accuracy} | found)
+        sizes = question.patients or [_count(variant)]
+        for size, count in itertools.product(sizes, question.registries or [len(variant.members)]):
+            place = {
+                "variant": own.label,
+                "noise": own.noise,
+                "patients": size,
+                "registries": count,
+            }
+            dilute = np.vectorize(partial(_dilute, variant, own.noise, size, count))
+            rows += [
+                place | dict(zip(("epsilon", "expected", "low", "high"), figures, strict=True))
+                for figures in zip(asked, *curve.predict(size, dilute(asked)), strict=True)
+            ]
+            if question.accuracy:
+                least.append(place | _search(curve, size, dilute(_SEARCHED), question.accuracy))
     return Forecast(*(pl.DataFrame(table, infer_schema_length=None) for table in (rows, least)))
 
 
-def _first(epsilons: list[float], reached: np.ndarray) -> float | None:
-    return epsilons[reached.argmax()] if reached.any() else None
+def _search(curve: Curve, patients: int, noise: Numbers, accuracy: float) -> Row:
+    """`noise` is that of each epsilon in `_SEARCHED`."""
+    expected, low, high = curve.predict(patients, noise)
+    found: Row = {"accuracy": accuracy}
+    for name, values in ("expected", expected), ("at_best", high), ("at_worst", low):
+        reached = (values >= accuracy) & curve.covers(noise)
+        found[name] = _SEARCHED[reached.argmax()] if reached.any() else None
+    return found
 
 
 def _gather(results: Results, task: str | None) -> list[_Pilot]:
@@ -122,9 +126,9 @@ def _gather(results: Results, task: str | None) -> list[_Pilot]:
 
 def _fit(pilot: _Pilot, question: _Question) -> Curve:
     variants, epsilons, accuracies, tested = zip(*pilot.points, strict=True)
-    if len(set(epsilons)) < LEAST_EPSILONS or math.inf not in epsilons:
+    if len(set(epsilons)) < _LEAST_EPSILONS or math.inf not in epsilons:
         raise EpsiloError(
-            f"A forecast needs runs at {LEAST_EPSILONS} epsilons or more, with inf among them. "
+            f"A forecast needs runs at {_LEAST_EPSILONS} epsilons or more, with inf among them. "
             f"{_PILOT}."
         )
     sizes = [_count(variant) for variant in variants]
@@ -134,7 +138,7 @@ def _fit(pilot: _Pilot, question: _Question) -> Curve:
             f"each. {_PILOT}, or with --share 1,0.5,0.25."
         )
     noise = [
-        _dilute(variant, pilot.noise, epsilon, size, len(variant.members))
+        _dilute(variant, pilot.noise, size, len(variant.members), epsilon)
         for variant, epsilon, size in zip(variants, epsilons, sizes, strict=True)
     ]
     return Curve.fit(*map(np.array, (sizes, noise, accuracies)), tested=max(tested))
@@ -144,8 +148,10 @@ def _count(variant: Variant) -> int:
     return max(1, sum(variant.members.values()))
 
 
-def _dilute(variant: Variant, mode: Noise, epsilon: float, patients: int, registries: int) -> float:
+def _dilute(variant: Variant, mode: Noise, patients: int, registries: int, epsilon: float) -> float:
     """Return the noise for each patient in a count. Every release's is about proportional."""
     given = {"delta": variant.delta, "colluders": variant.colluders, "noise": mode}
-    plan = calibrate(validate(Privacy, given | {"epsilon": epsilon}), Training(), (PATIENTS,))
+    plan = calibrate(
+        validate(Privacy, given | {"epsilon": float(epsilon)}), Training(), (PATIENTS,)
+    )
     return plan.total_deviation(plan.by_statistic["patients"], registries=registries) / patients

@@ -93,11 +93,12 @@ def plot_forecast(forecast: pl.DataFrame) -> Figure:
     """Draw one variant's `Forecast.accuracy`."""
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
-    curves = forecast.group_by("epsilon", maintain_order=True)
-    for color, ((epsilon,), own) in zip(itertools.cycle(_COLORS), curves):
-        label = name_epsilon(float(str(epsilon)))
-        axes.plot(own["patients"], own["expected"], color=color, marker="o", ms=4, label=label)
-        axes.fill_between(own["patients"], own["low"], own["high"], color=color, alpha=0.12, lw=0)
+    curves = forecast.partition_by("epsilon")
+    for number, (own, color) in enumerate(zip(curves, itertools.cycle(_COLORS))):
+        x = own["patients"] * 1.25 ** ((number + 0.5) / len(curves) - 0.5)  # side by side
+        label = name_epsilon(own["epsilon"][0])
+        axes.plot(x, own["expected"], color=color, marker="o", ms=4, label=label)
+        axes.vlines(x, own["low"], own["high"], color=color, alpha=0.5, linewidth=1.5)
     axes.set_xscale("log")
     axes.set_xticks(sizes := forecast["patients"].unique(), [f"{size:,}" for size in sizes])
     axes.minorticks_off()

@@ -53,7 +53,7 @@ def write_report(results: Results, folder: Path) -> None:
     }
     template = (files(__package__ or "") / "report.html.jinja").read_text(encoding="utf-8")
     runs = [*results.each_run()]
-    guarantees = {entry.epsilon: run.guarantee for entry, run in runs if run.guarantee}
+    guarantees = {(e.epsilon, own.delta): own for e, run in runs if (own := run.guarantee)}
     page = environment.from_string(template).render(
         results=results,
         outline=results.outline,
@@ -68,7 +68,7 @@ def write_report(results: Results, folder: Path) -> None:
         titles=TITLES,
         reversal=REVERSAL,
         false_alarms=FALSE_ALARMS,
-        guarantees=sorted(guarantees.items()),
+        guarantees=[(key[0], guarantees[key]) for key in sorted(guarantees)],
         noises={entry.noise: WHO_ADDS_NOISE[entry.noise] for entry, _ in runs},
         devices=sorted({run.device for _, run in runs}),
     )

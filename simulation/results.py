@@ -58,7 +58,7 @@ class Results:
                 | run.figures
                 | self._place(entry)
                 | size
-                | {"model": run.model or ""}
+                | {"model_folder": run.model or ""}
                 for score in run.scores
                 if score.registry is None
             ]

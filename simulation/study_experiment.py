@@ -77,9 +77,11 @@ class StudyExperiment:
 
     def hold(self, records: Indices, labelled_as: Indices, device: torch.device) -> Reports:
         everyone = self.train.patients
-        labels = everyone.labels.copy()
-        labels[records] = everyone.labels[labelled_as]
-        reports = Reports(self.study, replace(everyone, labels=labels).select(records), device)
+        if not np.array_equal(records, labelled_as):
+            labels = everyone.labels.copy()
+            labels[records] = everyone.labels[labelled_as]
+            everyone = replace(everyone, labels=labels)
+        reports = Reports(self.study, everyone.select(records), device)
         reports.corpus = self.train.corpus(self.study, records, reports.patients)
         return reports
 

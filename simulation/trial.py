@@ -21,13 +21,14 @@ from ..models.design import seeded
 from ..models.weights import choose_device
 from ..privacy.accounting import plan_epsilon, state_guarantee
 from ..study import plugins
+from ..study.errors import EpsiloError
 from .dealing import Dealt
 from .experiment import Experiment
 from .faults import Faults, reverse
 from .membership import infer_membership
 from .outline import Entry, Figures, Finished
 from .scenarios import Fault
-from .virtual import engage, federate
+from .virtual import Trained, engage, federate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,14 +74,7 @@ def perform(
             name: reverse(own) if (name, run.fault) == (run.faults.faulty, "reversed") else own
             for name, own in registries.items()
         }
-        trained = federate(
-            engage(acting, plan, experiment.study, run.seed, may_leave=len(run.faults.departures)),
-            experiment.training,
-            partial(experiment.design, seed=run.seed),
-            seed=run.seed,
-            on_round=on_round,
-            departures=run.faults.departures,
-        )
+        trained = _train(run, acting, on_round)
         seconds = round(time.perf_counter() - start, 3)
         folder = Path(scratch, "model") if saves else None
         adapting = {} if run.entry.baseline else registries
@@ -105,6 +99,23 @@ def perform(
         worker=f"process {os.getpid()} on {platform.node()}",
     )
     return Product(finished, files)
+
+
+def _train(run: Run, registries: dict[str, Holdings], on_round: Callable[[], None]) -> Trained:
+    own, departures = run.experiment, run.faults.departures
+    engagements = engage(registries, own.plan, own.study, run.seed, may_leave=len(departures))
+    design = partial(own.design, seed=run.seed)
+    try:
+        return federate(
+            engagements,
+            own.training,
+            design,
+            seed=run.seed,
+            on_round=on_round,
+            departures=departures,
+        )
+    except EpsiloError as error:
+        raise EpsiloError(f"The run {run.title} failed: {error}") from error
 
 
 def _hold(run: Run, name: str, device: torch.device) -> Holdings:

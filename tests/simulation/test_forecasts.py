@@ -55,6 +55,7 @@ def test_the_least_epsilon_just_reaches_the_accuracy(pilot):
     assert here["expected"] == pytest.approx(5, rel=0.07)
     assert here["at_best"] < here["expected"] < (here["at_worst"] or math.inf)
     assert more["expected"] < 1
+    assert forecast(pilot, epsilons=[0.05]).accuracy["low"][0] == 0  # far beyond the pilot's noise
     assert forecast(pilot, accuracy=0.9999).least_epsilon["expected"][0] is None
 
 

@@ -47,7 +47,9 @@ def test_a_sweep_may_grow_but_never_mixes_with_another(go, tmp_path):
     go(resume=True)
     results, titles = go(resume=True, vary={"training.rounds": [3, 2]})
     assert len(titles) == 2
-    assert all((tmp_path / "out" / "models" / name).is_dir() for name in results.runs["model"])
+    assert all(
+        (tmp_path / "out" / "models" / name).is_dir() for name in results.runs["model_folder"]
+    )
     kept = (tmp_path / "out" / "sweep.json").read_bytes()
     others = {
         "an option": {"seed": 1},

@@ -23,7 +23,7 @@ SWEEP = {"epsilons": [1, 8], "repeats": 3, "registries": 2, "mechanism": OWN, "m
 
 def compare(first, second, folder):
     assert first.runs.drop("seconds").equals(second.runs.drop("seconds"))
-    for name in first.runs["model"].unique():
+    for name in first.runs["model_folder"].unique():
         models = (folder / out / "models" / name / "model.safetensors" for out in ("one", "many"))
         assert len({model.read_bytes() for model in models}) == 1
 
@@ -70,6 +70,7 @@ def test_without_ray_the_extra_is_named(run, tmp_path, monkeypatch):
 def test_two_ray_nodes_give_the_local_results_though_one_dies(run, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on 127.0.0.1
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests would starve its workers
     import psutil
     import ray
     from ray.cluster_utils import Cluster

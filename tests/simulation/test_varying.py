@@ -48,7 +48,9 @@ def test_each_variant_trains_and_saves_its_own_study(run, tmp_path):
     vary = {"model.kind": ["linear", "mtcnn"], "privacy.epsilon": [1, 8]}
     study, out = make_study(model=MODELS["mtcnn"], training={"rounds": 1}), tmp_path / "out"
     results = run(study, make_reports(40), vary=vary, registries=1, baselines=True, out=out)
-    rows = pl.read_csv(out / "results.csv").filter(task="site")["model.kind", "epsilon", "model"]
+    rows = pl.read_csv(out / "results.csv").filter(task="site")[
+        "model.kind", "epsilon", "model_folder"
+    ]
     assert len(rows) == 4
     for kind, epsilon, folder in rows.rows():
         saved = load_model(out / "models" / folder).study
@@ -63,7 +65,7 @@ def test_a_varied_path_is_relative_to_the_study_file(tmp_path):
     make_reports(40).write_parquet(train := tmp_path / "train.parquet")
     vary = {"tasks.site.descriptions": [None, "terms.csv"]}
     runs = sweep(study, train, vary=vary, baselines=False, out=tmp_path / "out").runs
-    saved = [load_model(tmp_path / "out" / "models" / name).study for name in runs["model"]]
+    saved = [load_model(tmp_path / "out" / "models" / name).study for name in runs["model_folder"]]
     assert [own.attachments.descriptions for own in saved] == [{}, {"site": {"C50": ("breast",)}}]
 
 
