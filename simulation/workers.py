@@ -5,7 +5,9 @@ enough to repay their start, and gives them runs only once they are ready.
 """
 
 import logging
+import os
 import pickle
+import signal
 import threading
 import time
 from collections import deque
@@ -90,8 +92,8 @@ class _Team:
             _logger.warning(f"The runs take turns, since no other process can have them: {error}")
             return
         for device in devices:
-            process = ProcessPoolExecutor(1)
-            thread = threading.Thread(target=self._feed, args=(process, packed, device))
+            process = ProcessPoolExecutor(1, initializer=_receive, initargs=[packed, os.getpid()])
+            thread = threading.Thread(target=self._feed, args=(process, device))
             self._members.append((process, thread))
             thread.start()
 
@@ -103,9 +105,9 @@ class _Team:
         for _, thread in self._members:
             thread.join()
 
-    def _feed(self, process: ProcessPoolExecutor, packed: bytes, device: str) -> None:
+    def _feed(self, process: ProcessPoolExecutor, device: str) -> None:
         try:
-            process.submit(_receive, packed).result()
+            process.submit(int).result()  # it is ready
             while self._hand_out(process, device):
                 pass
         except Exception as error:
@@ -133,9 +135,19 @@ class _Team:
         return True
 
 
-def _receive(packed: bytes) -> None:
+def _receive(packed: bytes, parent: int) -> None:
     global _runs
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process ends the others
+    if os.name == "posix":  # elsewhere an orphan keeps its parent's number
+        threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     _runs = pickle.loads(packed)
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot end its workers, and they hold the records."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
 def _perform(number: int, device: str, *, cpus: int, saves: bool) -> Product:
