@@ -6,7 +6,7 @@ BUILD ?= docker build
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ROOTFS ?= build/rootfs
 
-.PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-rounds
+.PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-abstention bench-methods bench-prediction bench-rounds
 .PHONY: images image-cuda wheels image-study
 
 demo: $(VENV)/installed
@@ -36,6 +36,15 @@ bench-accuracy: $(VENV)/installed-dev
 
 bench-importing: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/importing.py --reports 100000 1000000 --repeats 3
+
+bench-abstention: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/abstention.py "$(EPSILO_DATA)"
+
+bench-methods: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/methods.py "$(EPSILO_DATA)"
+
+bench-prediction: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/prediction.py "$(EPSILO_DATA)"
 
 bench-rounds: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/rounds.py
