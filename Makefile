@@ -6,7 +6,8 @@ BUILD ?= docker build
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ROOTFS ?= build/rootfs
 
-.PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-abstention bench-methods bench-prediction bench-rounds
+.PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-rounds
+.PHONY: bench-abstention bench-methods bench-prediction bench-forecasts bench-sweeps
 .PHONY: images image-cuda wheels image-study
 
 demo: $(VENV)/installed
@@ -45,6 +46,12 @@ bench-methods: $(VENV)/installed-dev
 
 bench-prediction: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/prediction.py "$(EPSILO_DATA)"
+
+bench-forecasts: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/forecasts.py "$(EPSILO_DATA)"
+
+bench-sweeps: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/sweeps.py "$(EPSILO_DATA)"
 
 bench-rounds: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/rounds.py

@@ -31,6 +31,7 @@ def show(title, figures):
 
 def run(study, files, **options):
     defaults = {"epsilons": EPSILONS, "repeats": 3, "registry_column": "registry"}
+    defaults["workers"] = 1  # other processes would not see the patches, nor count in the times
     return sweep(study, *files, baselines=False, **defaults | options)
 
 
