@@ -109,6 +109,15 @@ def say_summary(summary: "Summary") -> None:
             for task, counts in summary.labels.items()
         ),
     )
+    if wanting := {name: own for name, own in summary.inputs.items() if any(own.values())}:
+        say()
+        say_table(
+            ["Input", "Missing", "Outside its bounds"],
+            (
+                [n, f"{own['missing']:,}", f"{own.get('outside', 0):,}"]
+                for n, own in wanting.items()
+            ),
+        )
     say_unused(summary.rejected, summary.skipped_files)
 
 

@@ -15,7 +15,7 @@ from .output import Device, Json, new_app, say, say_json, say_table
 
 if TYPE_CHECKING:
     from ..evaluation.cases import Cases
-    from ..evaluation.measurement import Evaluation
+    from ..evaluation.measurement import Evaluation, Survey
     from ..evaluation.verdicts import Verdict
     from ..models.quality import Figures
     from ..models.saved import Model
@@ -95,7 +95,21 @@ def evaluate(
     opened = open_model(model, home, device)
     with open_source(records, mapping, linkage) as source:
         found = measurement.evaluate(opened, _read_cases(opened, source, home, by))
-    return say_json(found) if json else _say_evaluation(found)
+    if json:
+        return say_json(found)
+    _say_survey(found) if isinstance(found, measurement.Survey) else _say_evaluation(found)
+
+
+def _say_survey(found: "Survey") -> None:
+    groups = {f"{by} {name}": own for by, all in found.groups.items() for name, own in all.items()}
+    say_table(
+        ["Task", "Among", "Patients", "Figures, with 95% intervals"],
+        (
+            [task, among, f"{measures[task].patients:,}", measures[task]]
+            for task in found.tasks
+            for among, measures in ({"everyone": found.tasks} | groups).items()
+        ),
+    )
 
 
 def say_figures(tasks: "Mapping[str, Figures]") -> None:

@@ -62,6 +62,8 @@ def predict(
             replace=replace_codes,
             only_auto=only_auto,
         )
+    if predictor.model.study.family != "class":
+        return say(f"Wrote the predictions for {coded.records:,} records to {out}.")
     say(
         f"Wrote the codes of {coded.records:,} records to {out}. "
         f"{coded.automatic:,} need no review at all."
@@ -84,9 +86,11 @@ def adapt(
 
     require_unused(out)
     with open_source(records, mapping, linkage) as source:
-        adaptation.adapt(open_model(model, home, device), source, device=device).save(out)
+        adapted = adaptation.adapt(open_model(model, home, device), source, device=device)
+    adapted.save(out)
     say(f"Wrote {out}. It carries no guarantee, so protect it as you would the records.")
-    say("It codes nothing automatically until you run `epsilo recalibrate` on other records.")
+    if adapted.study.family == "class":
+        say("It codes nothing automatically until you run `epsilo recalibrate` on other records.")
 
 
 @registry.command(epilog="Example: epsilo registry models --home utah")

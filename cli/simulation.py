@@ -229,8 +229,10 @@ def _say_frame(
 
 
 def _say_results(results: "Results", folder: Path) -> None:
+    from ..models.quality import TITLES
+
     titles = {"noise": "Noise", "epsilon": "Epsilon", "accuracy": "Accuracy"}
-    titles |= {"macro_f1": "Macro-F1", "coverage": "Coded automatically"}
+    titles |= TITLES | {"mean_error": "Mean error", "coverage": "Coded automatically"}
     _say_frame(results.summary(), titles | {"membership_auc": "Attack's AUC"})
     say(f"\nThe report is {(folder / 'report.html').absolute()}")
 

@@ -8,7 +8,7 @@ from ..models.design import Coder, design_from
 from ..models.saved import Model, assemble_coder
 from ..models.weights import Weights, choose_device, load_weights, read_weights
 from ..records.patients import Indices
-from ..records.reading import read_records
+from ..records.reading import read_records, refuse_unlabelled
 from ..records.sources import Files
 from ..study.errors import EpsiloError
 from .holdings import Reports
@@ -23,9 +23,11 @@ def adapt(model: Model, path: Files, *, device: str = "auto") -> Model:
 
     Its thresholds no longer hold, so it has none until it is recalibrated on other records.
     """
+    if model.study.family == "counts":
+        raise EpsiloError("Tables of counts have nothing to adapt. Give a trained model.")
     patients = read_records(path, model.study).patients
     if not (patients.labels >= 0).any():
-        raise EpsiloError(f"{path}: No record has a patient, a text and a label of the study.")
+        raise refuse_unlabelled(path)
     blueprint, coder = adapt_coder(
         Reports(model.study, patients, choose_device(device)),
         np.arange(len(patients.grouping)),

@@ -7,6 +7,7 @@ from scipy.sparse import csr_array
 
 from ..evaluation.choices import Choices, choose
 from ..evaluation.histograms import Layout
+from ..evaluation.panel import Panel
 from ..models.corpus import Corpus
 from ..models.design import Coder
 from ..privacy.clipping import FIXED, Rule
@@ -22,7 +23,7 @@ class Appraisal:
     """Both methods are `ClippedSum`s, at whatever weights `model` has when they are called."""
 
     model: Coder
-    layout: Layout
+    layout: Layout | Panel
     corpus: Corpus
     patients: Patients
 
@@ -30,7 +31,10 @@ class Appraisal:
         total = np.zeros(self.layout.size)
         for start in range(0, len(patients), _PATIENTS_AT_ONCE):
             some = patients[start : start + _PATIENTS_AT_ONCE]
-            vectors = self.layout.count(*self._choose(some)) @ self.layout.encoding
+            if isinstance(self.layout, Panel):
+                vectors = self.layout.describe(self.model, self.corpus, self.patients, some)
+            else:
+                vectors = self.layout.count(*self._choose(some)) @ self.layout.encoding
             total += RowSum(vectors)(np.arange(len(some)), bound=bound, rule=rule)
         return total
 

@@ -25,6 +25,8 @@ def read_held_back(home: RegistryHome, *models: Model, by: Sequence[str] | None 
             "reports that it has not seen."
         )
     study = models[0].study
+    if study.family == "counts":
+        raise EpsiloError(f"{study.name} held nobody back. Give files of the patients it counted.")
     reading = read_snapshot(home, study, latest_snapshot(home), others=choose_groups(study, by))
     share = min(model.study.training.held_back for model in models)
     grouping = reading.patients.grouping

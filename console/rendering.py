@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from ..models.quality import NOT_ASSESSED
+from ..models.quality import MEASURED, TITLES
 from ..study.guarantee import format_epsilon
 from ..study.provenance import name_statistic
 
@@ -44,7 +44,7 @@ _TEMPLATES = jinja2.Environment(
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
-_TEMPLATES.globals |= {"now": time.time, "NOT_ASSESSED": NOT_ASSESSED}
+_TEMPLATES.globals |= {"now": time.time, "MEASURED": MEASURED, "TITLES": TITLES}
 _TEMPLATES.filters |= {
     "counted": _count,
     "duration": _duration,

@@ -7,10 +7,19 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ..models.quality import Assessment
+from ..models.quality import NOT_ASSESSED, NOT_MEASURED, TABLES, Assessment
 from ..study.errors import EpsiloError
+from ..study.kinds import Kind
 from ..study.provenance import Provenance
 from .downloads import attachment, zip_folder
+
+
+class _Task(BaseModel, frozen=True):
+    kind: Kind = "class"
+
+
+class _Study(BaseModel, frozen=True):
+    tasks: dict[str, _Task]
 
 
 class Results(BaseModel, frozen=True):
@@ -19,6 +28,15 @@ class Results(BaseModel, frozen=True):
     sha256: str
     provenance: Provenance
     assessment: Assessment | None
+    study: _Study
+
+    @property
+    def otherwise(self) -> str:
+        """What to say where there is no assessment."""
+        kinds = {task.kind for task in self.study.tasks.values()}
+        if kinds == {"class"}:
+            return NOT_ASSESSED
+        return NOT_MEASURED if kinds & {"survival", "labels"} else TABLES
 
 
 @lru_cache(maxsize=16)

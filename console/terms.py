@@ -8,6 +8,7 @@ from ..privacy.plan import Plan
 from ..protocol.messages import Proposal
 from ..study.guarantee import WHO_ADDS_NOISE, Guarantee, format_epsilon
 from ..study.provenance import name_statistic
+from ..study.wording import describe_study
 
 
 def list_terms(proposal: Proposal) -> dict[str, str]:
@@ -27,7 +28,7 @@ def list_terms(proposal: Proposal) -> dict[str, str]:
         "Cohorts": ", ".join(cohorts) if cohorts else "All that a registry has when it approves",
         "Columns": ", ".join(study.columns),
         "Filter": str(study.data.filter),
-        "Model": f"Codes {', '.join(study.tasks)} ({study.model.kind})",
+        "Model": describe_study(study),
         "Starts from": study.model.start,
         "Releases": ";\n".join(releases).capitalize(),
         "Held back": f"{100 * plan.held_back:g}% of patients are not trained on",

@@ -15,7 +15,8 @@ from ..study.provenance import Provenance
 from ..study.relations import find_screen
 from ..study.schema import Study
 from .histograms import BINS, CENTRES, EDGES, CodeCounts, Histogram, Layout
-from .intervals import Numbers, Proportion, estimate_calibration_error, estimate_macro_f1
+from .intervals import LEVEL, Numbers, Proportion, estimate_calibration_error, estimate_macro_f1
+from .panel import Panel
 from .thresholds import count_safe_bins, count_trusted_bins
 
 CALIBRATION_GROUPS = 5
@@ -35,9 +36,16 @@ def complete_model(
     return Model(study, shape, assemble_coder(study, blueprint, weights), provenance, assessment)
 
 
+def lay_out(study: Study, blueprint: Blueprint) -> Layout | Panel:
+    """Return the layout of the vector in which a patient says how the model did on them."""
+    return (Layout if study.family == "class" else Panel)(study, blueprint)
+
+
 def assess(study: Study, blueprint: Blueprint, total: Noised) -> Assessment:
     """`total` is the sum of the patients' vectors, with or without noise."""
-    histograms, counts = Layout(study, blueprint).decode(total)
+    if isinstance(layout := lay_out(study, blueprint), Panel):
+        return Assessment(confidence=LEVEL, tasks={}, measures=layout.read(total))
+    histograms, counts = layout.decode(total)
     wanted, screen, tasks, trusted = study.abstention, find_screen(study), {}, []
     for number, (name, histogram) in enumerate(zip(name_fields(study), histograms, strict=True)):
         goal: dict[str, Any] = {"target": wanted.target(name), "confidence": wanted.confidence}

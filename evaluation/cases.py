@@ -11,7 +11,7 @@ import polars as pl
 
 from ..records.filters import read_age
 from ..records.patients import Indices, Patients
-from ..records.reading import Reading, read_records
+from ..records.reading import Reading, read_records, refuse_unlabelled
 from ..records.sources import Files, as_source
 from ..records.texts import split_texts
 from ..study.codes import UnreadableCode, label_key
@@ -48,9 +48,7 @@ class Cases:
         if records is not None:
             patients, traits = patients.select(records), traits[records] if traits.width else traits
         if not (patients.labels >= 0).any():
-            raise EpsiloError(
-                f"{source}: No record has a patient, a text and a label of the study."
-            )
+            raise refuse_unlabelled(source)
         return cls(patients, traits)
 
     @cached_property
@@ -58,6 +56,8 @@ class Cases:
         """Of the records as they were read, whatever file they came in."""
         patients = self.patients
         digest = hashlib.sha256(patients.labels.tobytes() + patients.grouping.starts.tobytes())
+        for frame in patients.inputs, patients.targets:
+            digest.update(frame.write_ndjson().encode() if frame.width else b"")
         for texts in (patients.grouping.identifiers, *self.traits, *split_texts(patients.texts)):
             digest.update("\0".join([*texts, ""]).encode())
         return digest.hexdigest()

@@ -1,6 +1,5 @@
 """Turns a coder's scores into the codes that it stands by, and compares them with labels."""
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,7 +12,9 @@ from ..models.corpus import Corpus
 from ..models.design import Coder
 from ..models.glossary import NO_CODE
 from ..models.scores import Scores
+from ..models.seating import seat
 from ..records.patients import INAPPLICABLE, Grouping, Indices
+from ..study.errors import EpsiloError
 from ..study.relations import find_parents, find_screen
 from ..study.schema import StudyFile
 from .metrics import find_judged
@@ -21,7 +22,6 @@ from .metrics import find_judged
 RUNNERS_UP = 2
 
 _RECORDS_AT_ONCE = 1024
-_SEATS = 128
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,22 @@ class Choices:
         return counted, agrees & counted
 
 
+def require_classes(study: StudyFile) -> None:
+    if study.family != "class":
+        raise EpsiloError(
+            f"{study.name} is a study of {study.family}. Thresholds and gates are for tasks "
+            "that give one code. Measure it with `epsilo evaluate`, and promote it with --force."
+        )
+
+
+def require_reports(study: StudyFile, what: str) -> None:
+    if study.is_composite or study.family != "class" or study.data.cases:
+        raise EpsiloError(
+            f"{what} is for a model that codes single reports, which {study.name} is not. Use "
+            "`epsilo predict` with a table as --out, or `epsilo evaluate`."
+        )
+
+
 @torch.no_grad()
 def choose(
     coder: Coder, corpus: Corpus, records: Indices | None = None, *, apart: Grouping | None = None
@@ -58,6 +74,7 @@ def choose(
     A release needs that, since weights could be chosen so that rounding decides every code.
     """
     study = corpus.study
+    require_classes(study)
     records = np.arange(len(corpus.texts)) if records is None else records
     parents, device = find_parents(study), next(coder.parameters()).device
     holders = {task: torch.from_numpy(own).to(device) for task, (_, own) in parents.items()}
@@ -80,7 +97,7 @@ def choose(
         # With no weights for any of a site's subsites, give its last, which is the unspecified one.
         lasts = np.searchsorted(holder, codes[:, parent], side="right") - 1
         codes[:, task] = np.where(codes[:, task] == NO_CODE, lasts, codes[:, task])
-    wordless = corpus.words.starts[records] == corpus.words.starts[records + 1]
+    wordless = corpus.find_wordless(records)
     chances = _screen(study, ranked[:-1], chances)
     ranked[:-1][wordless], chances[wordless] = NO_CODE, 0
     return Choices(codes, chances, ranked[:-1, :, 1:], declined[:-1])
@@ -92,17 +109,8 @@ def _queue(count: int) -> Iterator[Indices]:
 
 
 def _seat(grouping: Grouping, records: Indices) -> Indices:
-    """Return batches of one shape, in which a record's place follows from its patient alone."""
     owners = grouping.owners[records]
-    names = np.array(
-        [zlib.crc32(name.encode()) for name in grouping.identifiers.gather(owners)], int
-    )
-    seats = (names + records - grouping.starts[owners]) % _SEATS
-    order = np.argsort(seats, kind="stable")
-    turns = np.arange(len(seats)) - np.searchsorted(seats[order], seats[order])
-    batches = np.full((turns.max(initial=-1) + 1, _SEATS), -1)
-    batches[turns, seats[order]] = order
-    return batches
+    return seat(grouping.identifiers.gather(owners), records - grouping.starts[owners])
 
 
 def _rank(scores: Scores, allowed: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

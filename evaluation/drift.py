@@ -16,6 +16,7 @@ from ..records.texts import split_texts
 from ..records.words import hash_words
 from ..study.errors import EpsiloError
 from .cases import Cases
+from .choices import require_reports
 from .intervals import Numbers
 from .outcomes import Outcomes
 from .verdicts import Check, Gates, Verdict, conclude, rate
@@ -41,6 +42,7 @@ def check_drift(model: Model, earlier: Files, later: Files, gates: Gates | None 
 
     Labels are used where both periods have them.
     """
+    require_reports(model.study, "A check for drift")
     gates, periods, hashes = gates or Gates(), [], []
     for files in earlier, later:
         patients = read_loosely(files, model.study)

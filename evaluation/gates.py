@@ -10,6 +10,7 @@ from scipy.special import ndtri
 from ..models.saved import Model
 from ..records.sources import Files
 from ..study.errors import EpsiloError, suggest
+from ..study.schema import Data
 from .cases import Cases
 from .fitness import check_fitness
 from .outcomes import EVERYONE, Metric, Outcomes, Rows
@@ -79,6 +80,12 @@ def _check_requirements(gates: Gates, outcomes: Outcomes, groups: dict) -> Itera
                 )
 
 
+def _reads_no_more(old: Data, new: Data) -> bool:
+    same = (old.numeric, old.categorical, old.events) == (new.numeric, new.categorical, new.events)
+    text_is_there = bool(new.text) or not old.text
+    return text_is_there and (same or old.is_text_only) and old.cases in (None, new.cases)
+
+
 def _compare(gates: Gates, new: Outcomes, model: Model, scopes: dict[str, Rows]) -> Iterator[Check]:
     """Both models code the same records, so luck in the choice of patients mostly cancels."""
     ours, theirs = new.model.study.tasks, model.study.tasks
@@ -89,6 +96,11 @@ def _compare(gates: Gates, new: Outcomes, model: Model, scopes: dict[str, Rows])
             finding = "the new model lacks this task, or has another list of codes"
             yield Check(gate="comparison", subject=name, result="failed", finding=finding)
         return
+    if not _reads_no_more(model.study.data, new.model.study.data):
+        raise EpsiloError(
+            f"{model.study.name} reads other inputs, so the two cannot be compared on the same "
+            "records. Measure each with `epsilo evaluate`, and promote with --force."
+        )
     labels = new.patients.labels[:, [new.fields[name] for name in theirs]]
     old = Outcomes.of(model, replace(new.patients, labels=labels))
     # So many comparisons are made that each must be clearer than one alone would need to be.

@@ -67,7 +67,7 @@ class Proportion:
             self.misses, self.hits, self.miss_variance, self.hit_variance, self.covariance
         )
         side = (1 + level) / 2
-        return _bounded(self.hits / self.trials, self.least(side), 1 - opposite.least(side))
+        return bounded(self.hits / self.trials, self.least(side), 1 - opposite.least(side))
 
 
 def estimate_macro_f1(
@@ -90,8 +90,8 @@ def estimate_macro_f1(
     f1 = ((2 * hits + 1) / (divisors + 1.5)).clip(0, 1)
     of_hits = (2 - 2 * f1) ** 2 * ((hits.clip(min=0) + 0.5) * clustering + noise[0] ** 2)
     of_misses = f1**2 * (2 * (misses.clip(min=0) + 0.5) * clustering + noise[1] ** 2)
-    margin = _WIDTH * math.sqrt(((of_hits + of_misses) / (divisors + 1.5) ** 2).sum()) / len(hits)
-    return _bounded(value, value - margin, value + margin)
+    error = math.sqrt(((of_hits + of_misses) / (divisors + 1.5) ** 2).sum()) / len(hits)
+    return estimate_normal(value, error)
 
 
 def estimate_calibration_error(gaps: Numbers, variances: Numbers, total: float) -> Estimate:
@@ -102,9 +102,13 @@ def estimate_calibration_error(gaps: Numbers, variances: Numbers, total: float) 
     """
     errors = np.random.default_rng(0).normal(size=(2000, len(gaps))) * np.sqrt(variances)
     margin, gap = np.quantile(np.abs(errors).sum(axis=1), LEVEL), np.abs(gaps).sum()
-    return _bounded(gap / total, (gap - margin) / total, (gap + margin) / total)
+    return bounded(gap / total, (gap - margin) / total, (gap + margin) / total)
 
 
-def _bounded(value: float, low: float, high: float) -> Estimate:
+def estimate_normal(value: float, error: float) -> Estimate:
+    return bounded(value, value - _WIDTH * error, value + _WIDTH * error)
+
+
+def bounded(value: float, low: float, high: float) -> Estimate:
     value, low, high = np.clip([value, min(low, value), max(high, value)], 0, 1).round(6).tolist()
     return Estimate(value=value, low=low, high=high)

@@ -1,26 +1,31 @@
 """Exact figures on labelled records: overall, by registry and by subgroup."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ..models.blueprint import Noised, choose_weighing, describe_patients
 from ..models.corpus import Corpus
-from ..models.quality import Estimate, Figures, Point
+from ..models.quality import Estimate, Figures, Measures, Point
 from ..models.saved import Model
-from ..records.patients import INAPPLICABLE, UNREADABLE
+from ..models.tabulation import Tabulation
+from ..records.patients import INAPPLICABLE, UNREADABLE, Indices, Patients
 from ..records.sources import Files
-from ..study.schema import Abstention
+from ..study.kinds import FEW_CODES
+from ..study.schema import Abstention, Task
 from ..study.validation import validate
 from .assessment import CALIBRATION_GROUPS, assess, trace_curve
 from .cases import Cases
-from .choices import choose
+from .choices import choose, require_classes
 from .histograms import Layout
 from .intervals import estimate_calibration_error, estimate_macro_f1
 from .metrics import count_codes
 from .outcomes import EVERYONE, Outcomes, Rows
+from .panel import Panel
+from .tables import compare_tables
 
 _CONFUSIONS = 10
 
@@ -53,8 +58,52 @@ class Evaluation:
     curves: dict[str, tuple[Point, ...]]
 
 
-def evaluate(model: Model, cases: Cases | Files, *, by: Sequence[str] | None = None) -> Evaluation:
+@dataclass(frozen=True)
+class Survey:
+    """As an `Evaluation`, for tasks that give no one code."""
+
+    model: str
+    data: str
+    tasks: dict[str, Measures]
+    groups: dict[str, dict[str, dict[str, Measures]]]
+
+
+def list_figures(task: Task, measures: Measures) -> dict[str, float | None]:
+    """Return the values alone, of all the figures that such a task has."""
+    is_short = len(task.code_list.codes) <= FEW_CODES
+    names = {
+        "survival": ["c_index"],
+        "labels": ["auroc"] * is_short + ["micro_f1", "macro_f1"],
+        "counts": ["intervals_held"],
+    }[task.family]
+    figures = {name: (own := getattr(measures, name)) and own.value for name in names}
+    errors = {"mean_error": measures.mean_error} if task.family == "counts" else {}
+    return {"records": measures.records, **figures, **errors}
+
+
+def survey(
+    model: Model, patients: Patients, corpus: Corpus | None = None
+) -> Callable[[Indices], dict[str, Measures]]:
+    """Return a function that measures a model of survival or of several codes on some records."""
+    panel, corpus = Panel(model.study, model.blueprint), corpus or Corpus.of(model.study, patients)
+    return partial(
+        panel.measure,
+        panel.conclude(model.coder, corpus, np.arange(len(patients.labels))),
+        patients,
+    )
+
+
+def evaluate(
+    model: Model, cases: Cases | Files, *, by: Sequence[str] | None = None
+) -> Evaluation | Survey:
     cases = cases if isinstance(cases, Cases) else Cases.read(cases, model.study, by)
+    if isinstance(model.coder, Tabulation):
+        compared = compare_tables(model.study, model.coder, cases.patients)
+        return Survey(model.sha256, cases.sha256, compared, {})
+    if model.study.family != "class":
+        on = survey(model, cases.patients)
+        parts = {by: {n: on(rows) for n, rows in own.items()} for by, own in cases.groups.items()}
+        return Survey(model.sha256, cases.sha256, on(np.arange(len(cases.patients.labels))), parts)
     groups, outcomes = cases.groups, Outcomes.of(model, cases.patients)
 
     def measure(rows: Rows) -> dict[str, Measured]:
@@ -75,13 +124,14 @@ def recalibrate(model: Model, cases: Cases | Files, **wanted: float) -> Model:
 
     `wanted` are keys of a study's `[abstention]`. The result carries no guarantee.
     """
+    require_classes(model.study)
     cases = cases if isinstance(cases, Cases) else Cases.read(cases, model.study, ())
     given = model.study.abstention.model_dump(exclude={"tasks"} if "accuracy" in wanted else None)
     study = model.study.model_copy(update={"abstention": validate(Abstention, given | wanted)})
     patients = cases.patients
     weighing = choose_weighing(Noised(describe_patients(patients.grouping).sum(axis=0), 0), 1)
     layout = Layout(study, blueprint := model.blueprint.model_copy(update={"weighing": weighing}))
-    choices = choose(model.coder, Corpus(study, patients.texts))
+    choices = choose(model.coder, Corpus.of(study, patients))
     counts = layout.count(choices, patients.labels, patients.grouping.owners).sum(axis=0)
     assessment = assess(study, blueprint, Noised(counts @ layout.encoding, 0))
     kind = "adapted" if model.provenance.kind == "adapted" else "recalibrated"

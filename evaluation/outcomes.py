@@ -36,7 +36,7 @@ class Outcomes:
 
     @classmethod
     def of(cls, model: Model, patients: Patients, corpus: Corpus | None = None) -> Self:
-        choices = choose(model.coder, corpus := corpus or Corpus(model.study, patients.texts))
+        choices = choose(model.coder, corpus := corpus or Corpus.of(model.study, patients))
         decided = decide(model.assessment, choices.chances)
         return cls(model, patients, corpus, choices, *decided, *choices.judge(patients.labels))
 

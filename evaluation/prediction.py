@@ -13,10 +13,13 @@ from ..models.corpus import Corpus
 from ..models.glossary import NO_CODE
 from ..models.quality import NOT_ASSESSED
 from ..models.saved import Model
+from ..models.tabulation import Tabulation
 from ..records.filling import describe_tumors, fill_items
+from ..records.intake import FILE, ROW
 from ..records.mapping import Mapping
 from ..records.patients import INAPPLICABLE, Indices
 from ..records.sources import Files, Source, as_source
+from ..records.unlabelled import Unlabelled, list_required, read_unlabelled
 from ..records.writing import require_table_name, scratch_folder, write_table
 from ..study.errors import EpsiloError
 from ..study.files import format_suffix
@@ -24,8 +27,10 @@ from ..study.names import column_key
 from ..study.pieces import split_by_size
 from ..study.relations import find_screen
 from .assessment import decide
-from .choices import choose
+from .choices import choose, require_reports
 from .explanation import EXPLAINED, write_explanations
+from .panel import Panel
+from .tables import look_up
 
 _IDENTIFIERS = ("record", "tumor", "accession")
 _STATUSES = pl.Series(["review", "auto"])
@@ -44,12 +49,47 @@ class Coded:
 class Predictor:
     model: Model
 
-    def predict(self, texts: Iterable[str | None]) -> pl.DataFrame:
-        """Return one row for each text. docs/service.md lists the columns."""
-        if isinstance(texts, str):
+    def predict(self, records: Iterable[str | None] | pl.DataFrame) -> pl.DataFrame:
+        """Return one row for each text, or for each row of a frame with the study's inputs.
+
+        A patient's events give one row, which starts with the patient. docs/service.md and
+        docs/kinds.md list the columns.
+        """
+        data = self.model.study.data
+        if isinstance(records, str):
             raise EpsiloError("Give a list of texts, even for one report.")
+        if not isinstance(records, pl.DataFrame):
+            records = pl.Series(data.text, records, pl.String).to_frame()
+        named = [
+            own
+            for own in records
+            if data.events and column_key(own.name) == column_key(data.patient)
+        ]
+        identifiers = pl.DataFrame([own.cast(pl.String) for own in named])
+        read = read_unlabelled(records, data, identifiers, "The records")
+        return pl.DataFrame([*read.identifiers, *self._conclude(read)])
+
+    def _conclude(self, read: Unlabelled) -> pl.DataFrame:
+        model, study, count = self.model, self.model.study, len(read.texts)
+        if read.rejected:
+            first, *_ = unused = read.rejected
+            _logger.warning(f"{len(unused):,} values count as missing. The first is at {first}.")
+        corpus = Corpus(study, read.texts, inputs=read.inputs)
+        if isinstance(model.coder, Tabulation):
+            columns = look_up(study, model.coder, read.inputs, count)
+        elif study.family == "class":
+            columns = self._code(corpus)
+        else:
+            panel, records = Panel(study, model.blueprint), np.arange(count)
+            wordless = pl.Series(corpus.find_wordless(records))
+            found = panel.publish(panel.conclude(model.coder, corpus, records))
+            columns = [column.set(wordless, None) for column in found]
+        if len({column.name for column in columns}) < len(columns):
+            raise EpsiloError(f"{study.name}: A task is named like another's column. Rename it.")
+        return pl.DataFrame(columns).with_columns(model_sha256=pl.lit(model.sha256))
+
+    def _code(self, corpus: Corpus) -> list[pl.Series]:
         model, study = self.model, self.model.study
-        corpus = Corpus(study, pl.Series(values=texts, dtype=pl.String).fill_null(""))
         choices = choose(model.coder, corpus)
         confidences, automatic = decide(model.assessment, choices.chances)
         confidences[:, : len(study.tasks)][choices.codes < 0] = np.nan
@@ -75,8 +115,7 @@ class Predictor:
                 *judge(name, number),
                 listed.replace("", None).alias(f"{name}_runners_up"),
             ]
-        coded = pl.select(*columns, *judge("record", -1))
-        return coded.with_columns(model_sha256=pl.lit(model.sha256))
+        return pl.select(*columns, *judge("record", -1)).get_columns()
 
     def _spell(self, task: str, codes: Indices) -> pl.Series:
         return self._spellings[task].gather(np.maximum(codes, -1))
@@ -88,6 +127,7 @@ class Predictor:
 
     def explain(self, texts: Iterable[str], out: str | Path) -> None:
         """Write a page that highlights the words behind each code."""
+        require_reports(self.model.study, "An explanation")
         reports = pl.Series(values=texts, dtype=pl.String).fill_null("")
         write_explanations(self.model, reports, self.predict(reports), [], Path(out))
 
@@ -109,6 +149,8 @@ class Predictor:
         source, out = as_source(files), Path(out)
         _require_apart(source, out, None if explain is None else Path(explain))
         is_xml, mapping = format_suffix(out) == ".xml", source.mapping or Mapping()
+        if is_xml or explain is not None:
+            require_reports(self.model.study, "XML output" if is_xml else "--explain")
         if not is_xml:
             require_table_name(out)
         elif [format_suffix(path) for path in source.files] != [".xml"]:
@@ -120,8 +162,8 @@ class Predictor:
         # Files may have different identifiers, so the header is known only once all are read.
         with scratch_folder(out.absolute().parent) as folder:
             spool = _Spool(folder, 0 if explain is None else explained)
-            for texts, identifiers in self._read(source):
-                spool.add(texts, identifiers, self.predict(texts))
+            for read in self._read(source):
+                spool.add(read.texts, read.identifiers, self._conclude(read))
             if tumors is None:
                 write_table(spool.read(), out)
             else:
@@ -135,7 +177,7 @@ class Predictor:
                 names = list(spool.identifiers)
                 write_explanations(self.model, texts, coded, names, Path(explain), source.progress)
         source.warn_of_skipped()
-        if spool.wordless:
+        if spool.wordless and self.model.study.data.is_text_only:
             text = self.model.study.data.text
             _logger.warning(
                 f"{spool.wordless:,} records have no words under {text!r}, so no codes."
@@ -143,30 +185,41 @@ class Predictor:
         return Coded(spool.records, spool.automatic)
 
     def _warn_of_abstention(self) -> None:
+        if self.model.study.family != "class":
+            return None
         if (assessment := self.model.assessment) is None:
             return _logger.warning(NOT_ASSESSED)
         for name, own in assessment.tasks.items():
             if own.reason:
                 _logger.warning(f"For {name}, nothing is coded automatically. {own.reason}")
 
-    def _read(self, source: Source) -> Iterator[tuple[pl.Series, pl.DataFrame]]:
-        study = self.model.study
-        taken = {column_key(name) for name in (*study.tasks, study.data.text)}
-        identifiers = {column_key(name): name for name in (study.data.patient, *_IDENTIFIERS)}
-        names = [name for key, name in identifiers.items() if key not in taken]
-        tables = source.read([study.data.text], names, training=False)
-        # A folder may hold a file for each report.
-        for several in split_by_size(tables, lambda t: 2**14 + int(t.columns.estimated_size())):
+    def _read(self, source: Source) -> Iterator[Unlabelled]:
+        study, data = self.model.study, self.model.study.data
+        taken = {column_key(name) for name in (*study.tasks, data.text)}
+        further = () if data.events else _IDENTIFIERS
+        identifiers = {column_key(name): name for name in (data.patient, *further)}
+        inputs = {column_key(name): name for name in data.inputs}
+        names = [inputs.get(key, name) for key, name in identifiers.items() if key not in taken]
+        is_named = (
+            len(source.files) > 1
+            and not data.events
+            and "file" not in {*taken, *identifiers, *inputs}
+        )
+        required = [] if data.events else list_required(data)
+        tables = source.read(required, [*names, *data.inputs], training=False)
+        # A folder may hold a file for each report, and a patient's rows may be in any of them.
+        groups = split_by_size(tables, lambda t: 2**14 + int(t.columns.estimated_size()))
+        for several in [list(tables)] if data.events or data.cases else groups:
             pieces = []
             for table in several:
-                pieces.append(table.columns)
-                if len(source.files) > 1 and "file" not in {*taken, *identifiers}:
-                    pieces[-1] = table.columns.with_columns(file=pl.lit(table.name))
+                marks = table.rows.alias(ROW), pl.lit(table.name).alias(FILE)
+                pieces.append(table.columns.with_columns(marks))
                 for rejection in table.rejected:
                     _logger.warning(rejection)
             joined = pl.concat(pieces, how="diagonal")
-            kept = [name for name in (*names, "file") if name in joined and name != study.data.text]
-            yield joined[study.data.text], pl.DataFrame([joined[name] for name in kept])
+            kept = [joined[name] for name in names if name in joined]
+            kept += [joined[FILE].alias("file")] if is_named else []
+            yield read_unlabelled(joined, data, pl.DataFrame(kept), source)
 
 
 def _require_apart(source: Source, out: Path, page: Path | None) -> None:
@@ -191,8 +244,11 @@ class _Spool:
         self._pieces += 1
         self.identifiers |= dict.fromkeys(identifiers.columns)
         self.records += len(coded)
-        self.automatic += int((coded["record_status"] == "auto").sum())
-        self.wordless += coded["record_confidence"].null_count()
+        if "record_status" in coded:
+            self.automatic += int((coded["record_status"] == "auto").sum())
+        self.wordless += coded.get_column(
+            "record_confidence", default=coded.to_series()
+        ).null_count()
 
     def read(self) -> Iterator[pl.DataFrame]:
         names = sorted(self.identifiers, key=lambda name: name == "file")

@@ -13,9 +13,11 @@ from pydantic import Field, model_validator
 from scipy.special import ndtri
 
 from ..records.patients import Grouping, Indices
+from ..records.targets import add_ancestors
 from ..records.words import BUCKETS
 from ..study.coders import Transformer
 from ..study.frozen import Frozen
+from ..study.kinds import FEW_CODES
 from ..study.schema import MAX_CODES, Study
 from .glossary import Glossary, read_glossaries
 
@@ -79,6 +81,15 @@ class Blueprint(Frozen):
     described: dict[Bucket, Frequency] = {}
     """The other words of the kept codes' descriptions."""
     weighing: Weighing = Weighing()
+    events: dict[Bucket, Frequency] = {}
+    """As `counted`, for event codes."""
+    means: tuple[Annotated[float, Field(ge=-1, le=1)], ...] = ()
+    """Of a table's columns, as `features.place_columns` gives them."""
+    hazards: tuple[tuple[Annotated[float, Field(ge=1e-6, le=100)], ...], ...] = ()
+    """For each survival task, about the cumulative hazard of each interval."""
+    patients: Count = 1.0
+    deviation: float = Field(default=0, ge=0, le=1e15)
+    """Of the noise in each cell of a study of counts."""
 
     @model_validator(mode="after")
     def _limit_size(self) -> Self:
@@ -103,29 +114,41 @@ class Blueprint(Frozen):
 def draw_blueprint(study: Study, labels: Noised, words: Noised | None) -> Blueprint:
     """Keep the codes and words whose counts stand clear of the noise."""
     rare = math.sqrt(max(labels.deviation, 3) / 8)
-    lists = [task.code_list.codes for task in study.tasks.values()]
-    by_task = np.split(labels.values, np.cumsum([len(codes) for codes in lists])[:-1])
-    codes, described = [], []
-    for names, counts, glossary in zip(lists, by_task, read_glossaries(study), strict=True):
+    by_task = np.split(labels.values, np.cumsum(study.tallies)[:-1])
+    codes, described = [], [np.empty(0, np.int64)]
+    for task, counts, glossary in zip(
+        study.tasks.values(), by_task, read_glossaries(study), strict=True
+    ):
+        if not (names := task.code_list.codes):
+            continue
         kept = _choose_codes(Noised(counts, labels.deviation), glossary)
+        if study.is_composite and len(names) <= FEW_CODES:
+            kept = np.arange(len(names))
+        kept = np.array(add_ancestors(task, kept))
         codes.append({names[i]: max(float(counts[i]), rare) for i in kept})
         described.append(glossary.profiles[kept].indices)
     if words is None or isinstance(study.model, Transformer):
         return Blueprint(codes=tuple(codes), rare=rare)
 
-    room = MAX_WORD_WEIGHTS // sum(map(len, codes))
-    commonest = np.argsort(-words.values, kind="stable")[: min(study.model.words, room)]
-    clear = commonest[words.values[commonest] > _CLEAR_WORD * words.deviation]
+    room = MAX_WORD_WEIGHTS // max(1, sum(map(len, codes)))
+    clear, shares = choose_tokens(words, min(study.model.words, room))
     others = np.setdiff1d(np.concatenate(described), clear)[: room - len(clear)]
-    # The commonest words are in nearly every record, which gives the counts their scale.
-    everyone = max(words.values[commonest[:5]].mean(), 1e-9)
-    shares = (words.values.clip(min=words.deviation) / everyone).clip(_RAREST_WORD, 1).round(5)
     return Blueprint(
         codes=tuple(codes),
         rare=rare,
-        counted={int(word): shares[word] for word in np.sort(clear)},
-        described={int(word): shares[word] for word in others},
+        counted={int(word): float(shares[word]) for word in clear},
+        described={int(word): float(shares[word]) for word in others},
     )
+
+
+def choose_tokens(counts: Noised, most: int) -> tuple[Indices, NDArray[np.float64]]:
+    """Return the buckets that stand clear of the noise, and what share of patients has each."""
+    commonest = np.argsort(-counts.values, kind="stable")[:most]
+    clear = commonest[counts.values[commonest] > _CLEAR_WORD * counts.deviation]
+    # The commonest are in nearly every record, which gives the counts their scale.
+    everyone = max(counts.values[commonest[:5]].mean(), 1e-9)
+    shares = (counts.values.clip(min=counts.deviation) / everyone).clip(_RAREST_WORD, 1).round(5)
+    return np.sort(clear), shares
 
 
 def _choose_codes(counts: Noised, glossary: Glossary) -> Indices:

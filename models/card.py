@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from ..study.guarantee import format_epsilon
 from ..study.provenance import Ancestor, Provenance, name_statistic
 from ..study.schema import Study
+from ..study.wording import describe_study
 from .blueprint import Blueprint
-from .quality import NOT_ASSESSED, Assessment, Reliability
+from .quality import MEASURED, NOT_ASSESSED, NOT_MEASURED, TABLES, Assessment, Reliability
 
 _LOCAL = (
     "**This model carries no guarantee, and must stay at the registry that {}.** {} fitted to that "
@@ -34,13 +35,6 @@ def write_card(
     guarantee = provenance.guarantee
     about = {"Purpose": study.purpose, "IRB": study.irb, "Agreement": study.agreement}
     paperwork = "".join(f"- {key}: {_plain(text)}\n" for key, text in about.items() if text)
-    tasks = _table(
-        ["Task", "Codes in its list", "Codes with weights of their own"],
-        (
-            [_plain(name), f"{len(task.code_list.codes):,}", f"{len(kept):,}"]
-            for (name, task), kept in zip(study.tasks.items(), blueprint.codes, strict=True)
-        ),
-    )
     roster = _table(
         ["Registry", "Fingerprint"],
         ([_plain(n), _plain(own or "simulated")] for n, own in provenance.registries.items()),
@@ -59,18 +53,22 @@ def write_card(
             for release in provenance.releases
         ),
     )
+    if study.family == "class":
+        results = _write_results(assessment, provenance, blueprint.weighing.cap)
+    else:
+        results = _write_measures(study, assessment)
     return f"""# {_plain(study.name)}
 
-A `{study.model.kind}` coder trained with Epsilo.
+{_plain(describe_study(study))}. Made with Epsilo.
 
 {paperwork}- Cohorts: {_name_cohorts(study.data.cohorts)}
 - SHA-256 of `model.safetensors`: `{sha256}`
 
-{tasks}
+{_write_tasks(study, blueprint)}
 
 ## Results
 
-{_write_results(assessment, provenance, blueprint.weighing.cap)}
+{results}
 
 ## Guarantee
 
@@ -94,6 +92,38 @@ patients. Each patient is in one part, so the study costs what its dearer part d
 
 {plan}
 {_write_ancestry(provenance.ancestors)}"""
+
+
+def _write_tasks(study: Study, blueprint: Blueprint) -> str:
+    if blueprint.codes:
+        return _table(
+            ["Task", "Codes in its list", "Codes with weights of their own"],
+            (
+                [_plain(name), f"{len(task.code_list.codes):,}", f"{len(kept):,}"]
+                for (name, task), kept in zip(study.tasks.items(), blueprint.codes, strict=False)
+            ),
+        )
+    return _table(
+        ["Task", "Kind", "By", "Intervals end at"],
+        (
+            [
+                _plain(name),
+                task.kind,
+                _plain(", ".join(task.by)),
+                ", ".join(f"{end:g}" for end in task.intervals[1:]),
+            ]
+            for name, task in study.tasks.items()
+        ),
+    )
+
+
+def _write_measures(study: Study, assessment: Assessment | None) -> str:
+    if study.family == "counts":
+        return TABLES
+    if assessment is None:
+        return NOT_MEASURED
+    rows = ([_plain(name), f"{own.patients:,}", own] for name, own in assessment.measures.items())
+    return f"{MEASURED}\n\n{_table(['Task', 'Patients', 'Figures'], rows)}"
 
 
 def _write_results(assessment: Assessment | None, provenance: Provenance, cap: float) -> str:

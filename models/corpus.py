@@ -1,13 +1,17 @@
-"""Texts in the forms that the coders read. Each form is made once, when it is first needed."""
+"""Records in the forms that the coders read. Each form is made once, when it is first needed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
+from ..records.inputs import EVENTS
+from ..records.patients import Indices, Patients, flatten_lists
 from ..records.texts import Texts
 from ..records.words import Bags, Tokens, bag_words, hash_words
 from ..records.writing import replacing
@@ -22,7 +26,27 @@ class Corpus:
     texts: Texts
     folder: Path | None = None
     """Where to keep what is slow to make, for the next process that reads these very texts."""
+    inputs: pl.DataFrame = field(default_factory=pl.DataFrame)
     _kept: dict[str, NDArray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, study: Study, patients: Patients, folder: Path | None = None) -> Self:
+        return cls(study, patients.texts, folder, patients.inputs)
+
+    @cached_property
+    def events(self) -> Tokens:
+        buckets, starts = flatten_lists(self.inputs[EVENTS])
+        return Tokens(buckets.astype(np.int32), starts)
+
+    @cached_property
+    def event_bags(self) -> Bags:
+        return bag_words(self.events)
+
+    def find_wordless(self, records: Indices) -> NDArray[np.bool_]:
+        """Return which records give a model nothing at all to go on."""
+        if not self.study.data.is_text_only:
+            return np.zeros(len(records), bool)
+        return self.words.starts[records] == self.words.starts[records + 1]
 
     @cached_property
     def words(self) -> Tokens:

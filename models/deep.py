@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ..records.patients import Indices
+from ..records.patients import Indices, Patients
 from ..records.words import BUCKETS
 from ..study.coders import Deep, Embedded
 from ..study.schema import Study
@@ -24,7 +24,7 @@ from .blueprint import Blueprint
 from .corpus import Corpus
 from .layers import Dropout, no_dropout
 from .pieces import Piece
-from .scores import Scores, let_abstain, new_penalties
+from .scores import Loss, Scores, let_abstain, new_penalties, teach_codes
 from .subwords import load_tokenizer
 
 _logger = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ class Reading(NamedTuple):
     vector: Tensor
     complete: Callable[[Sequence[Piece]], Sequence[Piece]] = list
     """Takes what autograd finds of a gradient, and fills in what it could not see."""
+    further_loss: Tensor | float = 0.0
+    """One that needs no label."""
 
 
 Reader = Callable[[int, Dropout], Reading]
@@ -70,6 +72,9 @@ class DeepCoder(nn.Module):
             for codes, own in zip(self.kept_codes.split(self.sizes), by_task, strict=True)
         ]
         return let_abstain(scores, abstaining, self.penalties)
+
+    def teach(self, patients: Patients) -> Loss:
+        return teach_codes(self.classify, patients.labels)
 
     def score(self, corpus: Corpus, records: Indices, *, apart: bool = False) -> list[Scores]:
         """With `apart`, a record that cannot be read has no finite score, and raises no error."""

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from ..study.errors import EpsiloError
 from ..study.provenance import Ancestor
 from ..study.schema import Study
-from .design import Design, design_from
+from .context import CaseCoder
+from .deep import DeepCoder
+from .design import Design, design_from, seeded
+from .linear import LinearCoder
 from .saved import load_model
 
 # These change no weight's meaning. What a name or a path stands for is among the attachments.
-_MAY_DIFFER = {"start", "words", "dropout", "max_tokens", "precision"}
+_MAY_DIFFER = {"start", "words", "dropout", "max_tokens", "precision", "l1"}
 _MAY_DIFFER |= {"tokenizer", "embeddings", "encoder"}
 
 
@@ -27,10 +30,12 @@ def inherit(study: Study) -> Inheritance | None:
     if study.model.start is None:
         return None
     parent = load_model(study.model.start, device="cpu")
+    if parent.study.data.cases and not study.data.cases:
+        raise EpsiloError(f"model.start: {study.model.start} reads whole cases. Add [data.cases].")
     if _shape(parent.study) != _shape(study):
         raise EpsiloError(
-            f"model.start: {study.model.start} has other tasks, descriptions, [model] settings or "
-            f"abstention.method. Copy them from the study {parent.study.name!r}."
+            f"model.start: {study.model.start} has other inputs, tasks, descriptions, [model] "
+            f"settings or abstention.method. Copy them from the study {parent.study.name!r}."
         )
     provenance = parent.provenance
     ancestor = Ancestor(
@@ -41,8 +46,12 @@ def inherit(study: Study) -> Inheritance | None:
         held_back=parent.study.training.held_back if parent.study.training.rounds else 1,
     )
     _require_blind(study, (ancestor, *provenance.ancestors))
+    coder = parent.coder
+    if study.data.cases and isinstance(coder, LinearCoder | DeepCoder):
+        with seeded(0):
+            coder = CaseCoder(study, parent.blueprint, coder)
     return Inheritance(
-        design_from(study, parent.blueprint, parent.coder),
+        design_from(study, parent.blueprint, coder),
         (ancestor, *provenance.ancestors),
         is_protected=provenance.kind == "federated",
     )
@@ -62,7 +71,9 @@ def _require_blind(study: Study, ancestors: tuple[Ancestor, ...]) -> None:
 
 def _shape(study: Study) -> object:
     return (
-        [(name, task.codes, task.screen) for name, task in study.tasks.items()],
+        [(n, t.kind, t.codes, t.screen, t.parents, t.intervals) for n, t in study.tasks.items()],
+        [*study.data.numeric.items(), *study.data.categorical.items()],
+        [bool(study.data.text), bool(study.data.events)],
         study.model.model_dump(exclude=_MAY_DIFFER),
         study.attachments.model_dump(),
         study.abstention.method,

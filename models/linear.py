@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array, diags_array, vstack
+from scipy.sparse import csr_array, vstack
 from torch import Tensor, nn
 
 from ..records.patients import Indices
 from ..study.relations import find_parents
 from ..study.schema import Study
+from .bags import describe_bag, normalise_bag, stress_words
 from .blueprint import Blueprint
 from .corpus import Corpus
 from .glossary import KINDS, NO_CODE, read_glossaries
@@ -28,9 +29,7 @@ _WORD_SCALE, _DESCRIBED_BOOST = 0.7, 3.5
 _CONTEXT_SCALE, _BIAS_SCALE, _EVIDENCE_SCALE = 0.4, 0.15, 0.3
 _EVIDENCE_START = 2.5
 _PRIOR_WEIGHT = 0.6
-_REPETITION, _PROMINENCE = 1.7, 4.0
 _CONTEXT_CODES = 128
-_LEAST_REMAINDER = 0.1  # of a report's length, once the common direction is taken out
 _LEAST_PARENT = 1e-4
 
 
@@ -83,9 +82,7 @@ class LinearCoder(nn.Module):
 
     def _derive_buffers(self, study: Study, blueprint: Blueprint) -> dict[str, np.ndarray]:
         """These are saved with the weights, so a saved model outlives the constants above."""
-        shares = np.array(list(blueprint.words.values()))
-        rarity = 1 - np.log(shares)
-        common = np.where(np.isin(self._buckets, list(blueprint.counted)), shares * rarity, 0)
+        rarity, common = describe_bag(blueprint.words, blueprint.counted)
         glossaries = zip(read_glossaries(study), self._kept, strict=True)
         profiles = csr_array(vstack([glossary.profiles[kept] for glossary, kept in glossaries]))
         described = profiles[:, self._buckets].toarray().T.astype(np.float64)
@@ -98,7 +95,7 @@ class LinearCoder(nn.Module):
             "context_scales": np.array([_CONTEXT_SCALE] * len(context_codes) + [_BIAS_SCALE]),
             "evidence_scale": np.array([_EVIDENCE_SCALE]),
             "rarity": rarity,
-            "common": common / (np.linalg.norm(common) or 1),
+            "common": common,
             "context_codes": context_codes,
             "priors": np.pad(_PRIOR_WEIGHT * np.log(counts), abstaining),
             "rare_priors": np.full(len(self.sizes), _PRIOR_WEIGHT * math.log(blueprint.rare)),
@@ -106,17 +103,8 @@ class LinearCoder(nn.Module):
 
     def weigh_words(self, corpus: Corpus, records: Indices) -> tuple[csr_array, np.ndarray]:
         """Return a batch's `words` and `along`."""
-        bags = corpus.bags
-        words = bags.mentions[records].astype(np.float64)
-        prominence = bags.prominence[records].data
-        words.data = 1 + _REPETITION * np.log(words.data) + _PROMINENCE * prominence
-        words = words[:, self._buckets]
-        words.data *= self.rarity.cpu().numpy()[words.indices]
-        along = words @ self.common.cpu().numpy()
-        squares = words.power(2).sum(axis=1)
-        lengths = np.sqrt(np.maximum(squares - along**2, _LEAST_REMAINDER**2 * squares))
-        inverses = 1 / np.where(lengths > 0, lengths, 1)
-        return csr_array(diags_array(inverses) @ words), along * inverses
+        rarity, common = (own.cpu().numpy() for own in (self.rarity, self.common))
+        return normalise_bag(stress_words(corpus, records)[:, self._buckets], rarity, common)
 
     def score(self, corpus: Corpus, records: Indices, *, apart: bool = False) -> list[Scores]:
         """With `apart`, no record has a say in how another's row is summed."""

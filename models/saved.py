@@ -1,6 +1,7 @@
 """A trained model, and the folder that it is saved in.
 
-The folder holds `model.safetensors`, `model.json` (a `_Record`) and `card.md`, which is for people.
+The folder holds `model.safetensors`, `model.json` (a `_Record`) and `card.md`, which is for people,
+as are the tables and plots of some kinds.
 The weights' file carries a digest of the record, so its own hash names all that decides a code.
 """
 
@@ -23,6 +24,7 @@ from ..study.validation import validate
 from .blueprint import Blueprint
 from .card import write_card
 from .design import Coder, build_coder
+from .exhibits import write_exhibits
 from .quality import Assessment, name_fields
 from .weights import Weights, choose_device, load_weights
 
@@ -84,6 +86,7 @@ class Model:
             (draft / "model.safetensors").write_bytes(self.packed.weights)
             (draft / "model.json").write_bytes(self.packed.record)
             (draft / "card.md").write_text(card, encoding="utf-8")
+            write_exhibits(self.study, self.coder, draft)
 
 
 def _digest(record: dict[str, Any]) -> str:
@@ -124,6 +127,8 @@ def unpack_model(packed: Packed, folder: Path, device: str) -> Model:
             raise ValueError
         record = validate(_Record, written, source=folder / "model.json")
         if record.assessment and list(record.assessment.tasks) != name_fields(record.study):
+            raise ValueError
+        if record.assessment and not record.assessment.measures.keys() <= record.study.tasks.keys():
             raise ValueError
         coder = build_coder(record.study, record.blueprint)
         coder.load_state_dict(safetensors.torch.load(packed.weights))

@@ -1,9 +1,15 @@
 """What a coder says about one task, and the loss that it is trained on."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from ..records.patients import Indices
+
+Loss = Callable[[Tensor, Indices], Tensor]
+"""Takes what a model made of some records, and returns their losses. With no label, it is zero."""
 
 FIRST_PENALTY = 5.0
 
@@ -61,6 +67,12 @@ class Scores(NamedTuple):
 def total_loss(scores: list[Scores], labels: Tensor) -> Tensor:
     """Return each record's loss, summed over the tasks of `labels` [records, tasks]."""
     return torch.stack([task.loss(own) for task, own in zip(scores, labels.T, strict=True)]).sum(0)
+
+
+def teach_codes(classify: Callable[[Tensor], list[Scores]], labels: Indices) -> Loss:
+    return lambda vectors, records: total_loss(
+        classify(vectors), torch.from_numpy(labels[records]).to(vectors.device)
+    )
 
 
 def new_penalties(count: int) -> nn.Parameter | None:

@@ -9,6 +9,7 @@ from typing import Any
 from dp_accounting import get_sigma_gaussian
 from scipy.optimize import brentq
 
+from ..models.tallies import bound_means, count_marks, has_few_labels
 from ..study.coders import name_tokenizer
 from ..study.errors import EpsiloError
 from ..study.schema import OWN_STRATEGY, Privacy, StudyFile, Training
@@ -38,7 +39,7 @@ class Count:
     share: float
     """Its part of the budget, in μ² of Gaussian DP."""
     l1_bound: float | None = None
-    """Words have none that is of use, so their noise is always Gaussian."""
+    """Without one, the noise is always Gaussian."""
 
 
 PATIENTS = Count("patients", bound=1.12, share=0.005, l1_bound=1.501)
@@ -59,19 +60,30 @@ def plan_study(study: StudyFile) -> Plan:
             "federation.min_registries: Shares of correlated noise make the whole only if every "
             "registry is in every round. Remove this key, or use local noise."
         )
-    counts = [PATIENTS] if study.training.rounds else []
-    if study.model.start is None:  # an earlier model brings its codes and words
-        tasks = len(study.tasks)
-        counts.append(Count("labels", bound=math.sqrt(tasks), share=0.15, l1_bound=tasks))
-        if name_tokenizer(study.model) is None:
-            counts.append(Count("words", bound=1.0, share=0.07))
     return calibrate(
         study.privacy,
         study.training,
-        tuple(counts),
+        _list_counts(study),
         evaluates=study.training.held_back > 0,
         abstaining_classes=study.abstaining_classes,
     )
+
+
+def _list_counts(study: StudyFile) -> tuple[Count, ...]:
+    data, marks = study.data, count_marks(study)
+    if study.family == "counts":  # with room for clipping's margin, which would bias them
+        return (Count("tables", bound=math.sqrt(marks) * 1.001, share=1),)
+    counts = [PATIENTS] if study.training.rounds else []
+    if study.model.start is None:  # an earlier model brings its codes, words and means
+        share = 0.02 if study.is_composite and has_few_labels(study) else 0.15
+        counts.append(Count("labels", bound=math.sqrt(marks), share=share, l1_bound=marks))
+        if data.text and name_tokenizer(study.model) is None:
+            counts.append(Count("words", bound=1.0, share=0.07))
+        if data.events:
+            counts.append(Count("events", bound=1.0, share=0.1))
+        if data.table:
+            counts.append(Count("means", bound=bound_means(study), share=0.05))
+    return tuple(counts)
 
 
 def calibrate(

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, hstack
 
 from ..models.blueprint import describe_patients
-from ..records.patients import Grouping, Indices, Patients
+from ..models.heads import mark_codes
+from ..records.patients import Grouping, Indices, Patients, flatten_lists
+from ..study.schema import StudyFile
 from .clipping import FIXED, Clipper, Rule
 from .noise import Vector
 
@@ -39,6 +41,15 @@ def count_labels(patients: Patients, sizes: Sequence[int]) -> RowSum:
     owners = patients.grouping.owners[records]
     votes = 1 / patients.grouping.sizes[owners]
     return RowSum(csr_array((votes, (owners, columns)), (len(patients.grouping), sum(sizes))))
+
+
+def count_codes(study: StudyFile, patients: Patients) -> RowSum:
+    """Count every code of tasks that give a record several."""
+    marks = [
+        mark_codes(task, *flatten_lists(patients.targets[name]))
+        for name, task in study.tasks.items()
+    ]
+    return average_records(csr_array(hstack(marks, format="csr")), patients.grouping.owners)
 
 
 def count_words(grouping: Grouping, mentions: csr_array) -> RowSum:

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from ..models.composite import DeepComposite
+from ..models.context import CaseCoder
 from ..models.corpus import Corpus
 from ..models.deep import DeepCoder, Reader, is_out_of_memory
 from ..models.layers import Dropout
-from ..models.scores import total_loss
 from ..models.weights import trainable
 from ..records.patients import Indices, Patients
 from .clipping import FIXED, Clipper, Rule
@@ -27,11 +28,15 @@ _logger = logging.getLogger(__name__)
 
 class DeepGradients:
     def __init__(
-        self, model: DeepCoder, corpus: Corpus, patients: Patients, dropout: Dropout
+        self,
+        model: DeepCoder | DeepComposite | CaseCoder,
+        corpus: Corpus,
+        patients: Patients,
+        dropout: Dropout,
     ) -> None:
         self.model, self.records_at_once = model, RECORDS_AT_ONCE
         self._corpus, self._dropout, self._grouping = corpus, dropout, patients.grouping
-        self._labels = torch.from_numpy(patients.labels).to(model.kept_codes.device)
+        self._loss = model.teach(patients)
         self._parameters = trainable(model)
         self.fault: Exception | None = None
         """Why a record last counted as zero."""
@@ -69,9 +74,8 @@ class DeepGradients:
     def _differentiate(self, read: Reader, record: int) -> Gradient:
         """A record that cannot be read counts as zero. An error would show that it exists."""
         try:
-            vector, complete = read(record, self._dropout)
-            scores = self.model.classify(vector[None])
-            loss = total_loss(scores, self._labels[record : record + 1])
+            vector, complete, further_loss = read(record, self._dropout)
+            loss = self._loss(vector[None], np.array([record])) + further_loss
             return complete(torch.autograd.grad(loss, self._parameters, allow_unused=True))
         except Exception as error:
             if is_out_of_memory(error):

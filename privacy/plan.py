@@ -12,8 +12,10 @@ from pydantic import Field, field_validator, model_validator
 from ..study.frozen import Frozen
 from ..study.schema import MAX_STEPS, Bits, Bound, Delta, HeldBack, Noise, SamplingRate
 
-Statistic = Literal["patients", "labels", "words", "gradients", "retained", "quality"]
-COUNTS = "patients", "labels", "words"
+Statistic = Literal[
+    "patients", "labels", "words", "events", "means", "tables", "gradients", "retained", "quality"
+]
+COUNTS = "patients", "labels", "words", "events", "means", "tables"
 """These come first, and once. The others are taken at weights that come with the request."""
 Part = Literal["training", "held_back"]
 Distribution = Literal["gaussian", "laplace"]

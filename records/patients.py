@@ -1,10 +1,11 @@
 """Records grouped by patient, the unit of privacy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from .texts import Texts
@@ -63,17 +64,44 @@ class Patients:
     grouping: Grouping
     texts: Texts
     labels: Indices
-    """[records, tasks]: a position in the task's code list, or one of the three numbers above."""
+    """[records, tasks]: a position in the task's code list, or one of the three numbers above.
+
+    A task that has no one code has its own numbering, which `targets.py` explains.
+    """
+    inputs: pl.DataFrame = field(default_factory=pl.DataFrame)
+    """All but the texts, as `inputs.py` lays them out."""
+    targets: pl.DataFrame = field(default_factory=pl.DataFrame)
+    """Under a task's name, what a label cannot hold: the time, or all of the codes."""
 
     def select(self, records: Indices) -> "Patients":
         """Return only `records`."""
         identifiers = self.grouping.identifiers.gather(self.grouping.owners[records])
-        return group_by_patient(identifiers, self.texts.gather(records), self.labels[records])[0]
+        frames = (take_rows(frame, records) for frame in (self.inputs, self.targets))
+        texts, labels = self.texts.gather(records), self.labels[records]
+        return group_by_patient(identifiers, texts, labels, *frames)[0]
+
+
+def take_rows(frame: pl.DataFrame, rows: Indices) -> pl.DataFrame:
+    return frame[rows] if frame.width else frame
+
+
+def flatten_lists(lists: pl.Series) -> tuple[Indices, Indices]:
+    """Return the values of all the lists, and where each list starts and the last ends."""
+    lengths = lists.list.len().to_numpy()
+    values = lists.filter(lengths > 0).to_arrow().flatten().to_numpy().astype(np.int64)
+    return values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def make_lists(values: Indices, owners: Indices, count: int) -> pl.Series:
+    """Return `count` lists. `owners`, which do not fall, say whose each value is."""
+    starts = np.searchsorted(owners, np.arange(count + 1)).astype(np.int64)
+    return pl.Series(pa.LargeListArray.from_arrays(starts, values.astype(np.int64)))
 
 
 def group_by_patient(
-    identifiers: pl.Series, texts: Texts, labels: Indices
+    identifiers: pl.Series, texts: Texts, labels: Indices, *frames: pl.DataFrame
 ) -> tuple[Patients, Indices]:
     """Return the records as patients, and the position in the input of each grouped record."""
     grouping, order = Grouping.of(identifiers)
-    return Patients(grouping, texts.gather(order), labels[order]), order
+    ordered = (take_rows(frame, order) for frame in frames)
+    return Patients(grouping, texts.gather(order), labels[order], *ordered), order

@@ -3,27 +3,31 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from ..study.codes import UnreadableCode, recoder
+from ..study.codes import UnreadableCode
+from ..study.errors import EpsiloError
 from ..study.names import column_key
 from ..study.pieces import Rejection
 from ..study.relations import find_screen
-from ..study.schema import Filter, StudyFile, Task
+from ..study.schema import Ages, Filter, Sites, StudyFile, Years
+from .cells import Cells
+from .events import Histories
 from .filters import meets
 from .identifiers import normalise
+from .inputs import read_inputs
 from .intake import DIGEST, FILE, MARKS, PART, PATIENT, RECORD, ROW, VERSION, Intake, digest, reject
-from .patients import INAPPLICABLE, MISSING, UNREADABLE, Indices, Patients, group_by_patient
+from .patients import INAPPLICABLE, MISSING, Indices, Patients, group_by_patient, take_rows
 from .sources import Files, Source, as_source
+from .targets import read_targets
 from .texts import Spool, SpooledTexts
 
-_SPAN, _LENGTH = "the span", "the length"
+_SPAN, _LENGTH, _BLANK = "the span", "the length", "the blank"
 _NO_TEXT = "holds no text, so the record is left out"
 
 _logger = logging.getLogger(__name__)
@@ -60,8 +64,12 @@ def read_records(
     Both are listed in `rejected`.
     """
     intake = Intake(as_source(files), study.data.patient)
-    pieces = intake.read(study.columns if optional else [*study.columns, *others], others)
+    required = study.columns if optional else [*study.columns, *others]
+    # Events and the facts about their patients come in files of their own.
+    pieces = intake.read([] if study.data.events else required, [*required, *others])
     reading = group_records(pieces, study, others=others)
+    if study.data.events:
+        require_columns(intake.source, required, intake.columns)
     order = {str(path): place for place, path in enumerate(intake.source.files)}
     rejected = [*intake.rejected, *reading.rejected]
     return replace(
@@ -70,6 +78,19 @@ def read_records(
         others=reading.others.select(n for n in others if column_key(n) in intake.columns),
         left_out=dict(intake.left_out) | reading.left_out,
     )
+
+
+def refuse_unlabelled(source: object) -> EpsiloError:
+    return EpsiloError(
+        f"{source}: No record has a patient, the inputs and a label of the study. `epsilo check` "
+        "says what is wrong."
+    )
+
+
+def require_columns(source: object, names: Iterable[str], keys: Container[str]) -> None:
+    for name in names:
+        if column_key(name) not in keys:
+            raise EpsiloError(f"{source}: No file has the column {name!r}. Give the one that does.")
 
 
 def read_loosely(files: Files, study: StudyFile) -> Patients:
@@ -105,52 +126,71 @@ def group_records(
 
     No value can raise an error, and what becomes of a record depends on its own patient's alone.
     """
-    spool, text = Spool(folder), column_key(study.data.text)
+    spool, data = Spool(folder), study.data
     records = _set_texts_aside(pieces, study, others, spool)
     patients_read, left_out, rejected = records[PATIENT].n_unique(), Counter[str](), []
 
-    def keep(which: pl.Series, cause: str) -> pl.DataFrame:
+    def keep(which: pl.Series, cause: str) -> Cells:
         left_out[cause] += len(which) - int(which.sum())
-        return records.filter(which)
+        return Cells(cells.records.filter(which), rejected)
 
-    def column(name: str) -> pl.Series:
-        """The name is for messages. Polars would take one like ^x$ for a pattern."""
-        return records[column_key(name)].alias(name.lstrip("^*"))
-
-    records = keep(_find_standing(records), "replaced")
-    for condition in study.data.filter.conditions:
-        verdicts, reasons = _read_values(column(condition.column), partial(meets, condition))
-        reasons = {
-            value: f"{why}, so the filter leaves the record out" for value, why in reasons.items()
-        }
-        rejected += reject(records, column(condition.column), verdicts == UNREADABLE, reasons)
-        records = keep(verdicts == 1, "filtered")
-    blank = records[text].is_not_null()
-    rejected += reject(records, column(study.data.text), blank, _NO_TEXT)
-    labels = []
-    for task, name in study.label_columns.items():
-        positions, reasons = _read_values(column(name), _label_reader(study.tasks[task]))
-        rejected += reject(records, column(name), positions == UNREADABLE, reasons)
-        labels.append(positions.filter(~blank).to_numpy())
-    records = keep(~blank, "no_text")
-
-    texts = SpooledTexts(spool, records[_SPAN].to_numpy())
-    patients, order = group_by_patient(records[PATIENT], texts, _screen(study, labels))
+    cells = Cells(records, rejected)
+    cells = keep(_find_standing(records), "replaced")
+    for condition in data.filter.conditions:
+        cells = keep(_meet(cells, condition, by_patient=data.events is not None), "filtered")
+    records, blank = cells.records, cells.records[_BLANK]
+    if data.is_text_only:
+        rejected += reject(
+            records, pl.repeat("", len(blank), eager=True).alias(data.text), blank, _NO_TEXT
+        )
+        left_out["no_text"] += int(blank.sum())
+    inputs, (labels, targets) = read_inputs(cells, data), read_targets(cells, study)
+    traits = pl.DataFrame([cells.typed(name) for name in others])
+    rows = np.flatnonzero(~blank) if data.is_text_only else np.arange(len(records))
+    spans, lengths = records[_SPAN].to_numpy(), records[_LENGTH].to_numpy().astype(np.int64)
+    if data.events:
+        histories = Histories(cells, data.events)
+        rows, has_text = histories.choose_texts(~blank.to_numpy())
+        spans, lengths = spans[rows] * has_text[:, None], lengths[rows] * has_text
+        inputs, traits = histories.join_inputs(inputs), histories.join_traits(traits)
+        labels, targets = histories.join_targets(study, labels, targets)
+    else:
+        spans, lengths, labels = spans[rows], lengths[rows], labels[rows]
+        inputs, targets, traits = (take_rows(own, rows) for own in (inputs, targets, traits))
+    patients, order = group_by_patient(
+        records[PATIENT].gather(rows),
+        SpooledTexts(spool, spans),
+        _screen(study, labels),
+        inputs,
+        targets,
+    )
     return Reading(
         patients,
         list(dict.fromkeys(rejected)),
-        pl.DataFrame([column(name).gather(order) for name in others]),
-        records[_LENGTH].to_numpy().astype(np.int64)[order],
+        take_rows(traits, order),
+        lengths[order],
         dict(+left_out),
         patients_read,
     )
 
 
-def _screen(study: StudyFile, by_task: list[Indices]) -> Indices:
+def _meet(cells: Cells, condition: Years | Ages | Sites, *, by_patient: bool) -> pl.Series:
+    """Where a patient's rows are to be joined, one that meets the condition speaks for all."""
+
+    def judge(typed: str) -> bool:
+        try:
+            return (not by_patient or bool(typed.strip())) and meets(condition, typed)
+        except UnreadableCode as error:
+            raise UnreadableCode(f"{error}, so the filter leaves the record out") from None
+
+    met, patients = pl.Series(cells.read(condition.column, judge) == 1), cells.records[PATIENT]
+    return patients.is_in(patients.filter(met).implode()) if by_patient else met
+
+
+def _screen(study: StudyFile, labels: Indices) -> Indices:
     """Return [records, tasks], in which only a record that screens positive has other labels."""
-    labels = np.stack(by_task, axis=1)
     if screen := find_screen(study):
-        verdicts = by_task[screen.task]
+        verdicts = labels[:, screen.task]
         otherwise = np.where(verdicts >= 0, INAPPLICABLE, MISSING)
         labels = np.where((verdicts == screen.positive)[:, None], labels, otherwise[:, None])
         labels[:, screen.task] = verdicts
@@ -160,19 +200,21 @@ def _screen(study: StudyFile, by_task: list[Indices]) -> Indices:
 def _set_texts_aside(
     pieces: Iterable[pl.DataFrame], study: StudyFile, others: Sequence[str], spool: Spool
 ) -> pl.DataFrame:
-    """Return all the records, with null in place of each text that is not blank."""
-    keys = list(dict.fromkeys(map(column_key, [*study.columns, *others])))
-    text, slim = pl.col(keys[0]), []
+    """Return all the records, with a place in the spool for each text."""
+    key = column_key(study.data.text) or _BLANK
+    keys = list(dict.fromkeys([key, *map(column_key, [*study.columns, *others])]))
+    text, slim = pl.col(key), []
     for piece in itertools.chain([pl.DataFrame(schema=MARKS)], pieces):
         piece = piece.with_columns(pl.lit("").alias(key) for key in keys if key not in piece)
         slim.append(
             piece.select(
                 *MARKS,
                 *keys[1:],
-                pl.when(~text.str.contains(r"\S")).then(pl.lit("")).alias(keys[0]),
+                *([] if key == _BLANK else [pl.lit("").alias(key)]),
+                (~text.str.contains(r"\S")).fill_null(False).alias(_BLANK),
                 digest(list(dict.fromkeys(map(column_key, study.columns)))),
                 text.str.len_chars().alias(_LENGTH),
-                pl.Series(_SPAN, spool.append(piece[keys[0]]), pl.Array(pl.Int64, 2)),
+                pl.Series(_SPAN, spool.append(piece[key]), pl.Array(pl.Int64, 2)),
             )
         )
     return pl.concat(slim)
@@ -193,19 +235,3 @@ def _find_standing(records: pl.DataFrame) -> pl.Series:
     rivals = rivals.with_columns(copy=copy).sort(VERSION, "number", nulls_last=True)
     replaced = rivals.filter(~pl.struct(PATIENT, RECORD, DIGEST, "copy").is_last_distinct())
     return ~numbered["number"].is_in(replaced["number"].implode())
-
-
-def _label_reader(task: Task) -> Callable[[str], int]:
-    codes, recode = task.code_list, recoder(task.recode)
-    return lambda typed: MISSING if (c := codes.read(recode(typed))) is None else codes.positions[c]
-
-
-def _read_values(typed: pl.Series, read: Callable[[str], int]) -> tuple[pl.Series, dict[str, str]]:
-    """Return what `read` makes of each value, or `UNREADABLE`, and the reasons for those."""
-    numbers, reasons = {}, {}
-    for value in typed.unique():
-        try:
-            numbers[value] = int(read(value))
-        except UnreadableCode as error:
-            numbers[value], reasons[value] = UNREADABLE, str(error)
-    return typed.replace_strict(numbers, return_dtype=pl.Int64).cast(pl.Int64), reasons

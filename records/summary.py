@@ -6,7 +6,8 @@ import numpy as np
 
 from ..study.pieces import Rejection
 from ..study.schema import StudyFile
-from .patients import MISSING
+from .inputs import describe_inputs
+from .patients import MISSING, flatten_lists
 from .reading import Reading, read_records
 from .sources import Files, as_source
 
@@ -29,6 +30,8 @@ class Summary:
     """The records that are read but not used, by cause."""
     rejected: list[Rejection]
     skipped_files: list[str] = field(default_factory=list)
+    inputs: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each input but the text, the records that lack it, and those outside its bounds."""
 
 
 def check(study: StudyFile, files: Files) -> Summary:
@@ -42,20 +45,28 @@ def summarise(study: StudyFile, reading: Reading) -> Summary:
     patients, lengths = reading.patients, reading.lengths
     labels, missing = {}, {}
     for (name, task), column in zip(study.tasks.items(), patients.labels.T, strict=True):
+        missing[name], codes = int((column == MISSING).sum()), task.code_list.codes
+        if task.kind == "labels":
+            column = flatten_lists(patients.targets[name])[0]
+        elif task.intervals:
+            column = np.where(column < 0, column, column % task.exits % 2)
+            codes = "censored", "event"
+        elif task.kind == "incidence":
+            column, codes = np.minimum(column, 0), ("counted",)
         counts = np.bincount(column[column >= 0])
         commonest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        labels[name] = {task.code_list.codes[i]: int(counts[i]) for i in commonest}
-        missing[name] = int((column == MISSING).sum())
+        labels[name] = {codes[i]: int(counts[i]) for i in commonest}
     return Summary(
         patients=len(patients.grouping),
         records=len(lengths),
         labels=labels,
         missing=missing,
         text_lengths={
-            n: int(np.quantile(lengths, q)) for n, q in _QUANTILES.items() if len(lengths)
+            n: int(np.quantile(lengths, q)) for n, q in _QUANTILES.items() if lengths.any()
         },
         patients_read=reading.patients_read,
         records_read=len(lengths) + sum(reading.left_out.values()),
         left_out=reading.left_out,
         rejected=reading.rejected,
+        inputs=describe_inputs(patients.inputs, study.data),
     )

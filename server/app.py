@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..evaluation.histograms import Layout
+from ..evaluation.assessment import lay_out
 from ..models.blueprint import Blueprint, Noised
+from ..models.tallies import size_counts
 from ..models.weights import Weights
 from ..privacy.plan import Statistic
 from ..protocol.flower import Array, Context, Grid, ServerApp
 from ..protocol.identity import digest
 from ..protocol.messages import Ending, Round, to_array
-from ..records.words import BUCKETS
 from ..study.schema import OWN_STRATEGY
 from . import penalties, strategies
-from .descent import Descent, advance, begin, count_votes
+from .descent import Descent, advance, begin, count_votes, shrink
 from .federation import Federation, Outcome, too_few
 from .job import Cancelled, Job, StudyFailed
 from .studies import OPEN
@@ -65,8 +65,7 @@ def _conduct(federation: Federation, job: Job) -> None:
 def _count(federation: Federation, job: Job) -> Descent:
     proposal = job.proposal
     roster = tuple(proposal.members)
-    tasks = proposal.study.tasks.values() if proposal.study else ()
-    sizes = {"patients": 2, "labels": sum(len(t.code_list.codes) for t in tasks), "words": BUCKETS}
+    sizes = size_counts(proposal.study)
     counts: dict[str, Noised] = {}
     for statistic in proposal.plan.by_statistic:
         if statistic in sizes:
@@ -114,7 +113,7 @@ def _evaluate(federation: Federation, job: Job, descent: Descent) -> Noised | No
     study = job.proposal.study
     if study is None or "quality" not in job.proposal.plan.by_statistic:
         return None
-    size = Layout(study, Blueprint.model_validate_json(descent.blueprint)).size
+    size = lay_out(study, Blueprint.model_validate_json(descent.blueprint)).size
     try:
         asked = _ask(job, descent, "quality", 0)
         outcome = federation.release(*asked, size=size, at=descent.round)
@@ -162,10 +161,11 @@ def _move(job: Job, descent: Descent, outcome: Outcome) -> Descent | None:
     if outcome.total is None:
         return None
     if job.training.strategy == OWN_STRATEGY:
-        moved = advance(descent, outcome.total)
+        l1 = getattr(job.proposal.study and job.proposal.study.model, "l1", 0)
+        moved = shrink(advance(descent, outcome.total), l1)
     elif (moved := strategies.combine(descent, outcome.read_each(), job.training)) is None:
         return None
-    fixed = job.proposal.study.abstaining_classes if job.proposal.study else 0
+    fixed = descent.frozen + (job.proposal.study.abstaining_classes if job.proposal.study else 0)
     moved.weights[:fixed] = descent.weights[:fixed]  # they are set, not trained
     return count_votes(moved, outcome.total, job.proposal.plan)
 

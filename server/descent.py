@@ -35,6 +35,9 @@ class Descent:
     """The noise that a weight can bear, which gives some strategies their scale."""
     reach: float = 1.0
     """Where adaptive clipping has moved the bound, in units of the plan's."""
+    frozen: int = 0
+    penalised: int = 0
+    """Both as in the `Design`."""
     memory: dict[str, NDArray] = field(default_factory=dict)
     """A strategy's."""
     round: int = 0
@@ -59,6 +62,8 @@ def begin(
         momentum=training.momentum,
         weights=design.weights,
         velocity=np.zeros_like(design.weights),
+        frozen=design.frozen,
+        penalised=design.penalised,
         roster=roster,
     )
     if (release := plan.by_statistic.get("gradients")) is None:
@@ -87,6 +92,19 @@ def count_votes(descent: Descent, total: Noised, plan: Plan) -> Descent:
     under = total.values[-1] / (VOTE * release.bound * descent.batch * plan.local_steps)
     reach = descent.reach * math.exp(-_REACH_RATE * np.clip(under, -1, 1))
     return replace(descent, reach=float(np.clip(reach, LEAST_REACH, 1 / LEAST_REACH)))
+
+
+def shrink(descent: Descent, l1: float) -> Descent:
+    """Take the proximal step of an L1 penalty on the mean loss. Momentum lengthens it too."""
+    if not l1:
+        return descent
+    weights = descent.weights.copy()
+    own, cut = (
+        weights[: descent.penalised],
+        l1 * descent.step_size * descent.batch / (1 - descent.momentum),
+    )
+    own -= own.clip(-cut, cut)
+    return replace(descent, weights=weights)
 
 
 def advance(descent: Descent, gradient: Noised) -> Descent:

@@ -113,6 +113,7 @@ def _gather(results: Results, task: str | None) -> list[_Pilot]:
         if task is not None and task not in scores:
             raise EpsiloError(f"No task is named {task!r}. {suggest(task, scores)}")
         chosen = [own for name, own in scores.items() if task in (None, name)]
+        chosen = [own for own in chosen if "accuracy" in own]
         scored = [(own["accuracy"], own["records"]) for own in chosen if own.get("records")]
         if scored and variant.scenario.without is None:
             key = label_settings(variant.settings, "share", "registries"), entry.noise

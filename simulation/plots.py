@@ -13,13 +13,14 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..models import quality
 from ..study.errors import EpsiloError, suggest
 from .results import Results
 from .tables import take_whole
 
 P = ParamSpec("P")
 
-TITLES = {"accuracy": "Accuracy", "macro_f1": "Macro-F1", "loss": "Loss"}
+TITLES = {"accuracy": "Accuracy", **quality.TITLES, "mean_error": "Mean error", "loss": "Loss"}
 TITLES["coverage"] = "Coverage at the target"
 TITLES["record_coverage"] = "Coverage, all tasks together"
 TITLES["membership_auc"] = "Membership attack, AUC"

@@ -19,6 +19,14 @@ Row = dict[str, Any]
 _RUN_COLUMNS = ("epsilon", "noise", "repeat", "task", "epsilon_spent", "seconds")
 _METRICS = ("accuracy", "macro_f1", "micro_f1", "loss", "coverage", "retained_accuracy")
 _METRICS += "record_coverage", "record_retained_accuracy"
+_METRICS += "c_index", "auroc", "intervals_held", "mean_error"
+_PLOTTED = {
+    "accuracy": ("accuracy", "macro_f1", "coverage"),
+    "micro_f1": ("auroc", "micro_f1", "macro_f1"),
+    "c_index": ("c_index",),
+    "intervals_held": ("intervals_held", "mean_error"),
+}
+"""By the figure that tells what kind of study it is."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,14 +90,14 @@ class Results:
     @property
     def baselines(self) -> pl.DataFrame:
         """Training without noise: on all records pooled, and at each registry alone."""
-        rows = []
+        rows, first = [], self.headline
         for entry, run in self.each_run(baselines=True):
             own = {s.task: s for s in run.scores if entry.registry and s.registry == entry.registry}
             rows += [
                 {"baseline": entry.baseline, "registry": entry.registry, "task": score.task}
                 | {"seconds": run.seconds}
                 | _pick(score)
-                | {"own_accuracy": own[score.task].figures["accuracy"] if own else None}
+                | {f"own_{first}": own[score.task].figures.get(first) if own else None}
                 | self._place(entry)
                 for score in run.scores
                 if score.registry is None
@@ -100,9 +108,13 @@ class Results:
     def metrics(self) -> list[str]:
         """The figures that are plotted."""
         columns = self.runs.columns
-        return [name for name in ("accuracy", "macro_f1", "coverage") if name in columns] or [
-            "loss"
-        ]
+        plotted = next((names for key, names in _PLOTTED.items() if key in columns), ["loss"])
+        return [name for name in plotted if name in columns] or ["loss"]
+
+    @property
+    def headline(self) -> str:
+        """The figure that each registry is scored by."""
+        return "accuracy" if self.metrics == ["loss"] else self.metrics[0]
 
     def summary(self) -> pl.DataFrame:
         """Return the means over tasks and repeats, for each variant, noise mode and epsilon."""

@@ -14,16 +14,21 @@ from ..client.adaptation import adapt_coder
 from ..client.holdings import Holdings, Reports
 from ..evaluation.assessment import complete_model
 from ..evaluation.choices import choose
+from ..evaluation.measurement import list_figures, survey
 from ..evaluation.metrics import compare
 from ..evaluation.outcomes import EVERYONE, Outcomes, Rows
+from ..evaluation.tables import compare_tables
 from ..models.blueprint import Noised
+from ..models.composite import Composite
 from ..models.corpus import Corpus
 from ..models.design import Design, design_coder
 from ..models.inheritance import Inheritance
-from ..models.saved import assemble_coder
+from ..models.quality import Measures
+from ..models.saved import Model, assemble_coder
+from ..models.tabulation import Tabulation
 from ..privacy.accounting import state_provenance
 from ..privacy.plan import Plan
-from ..records.patients import Indices, Patients
+from ..records.patients import Indices, Patients, take_rows
 from ..study.schema import Privacy, Study, Training
 from .dealing import Dealt
 from .experiment import Memo
@@ -47,7 +52,7 @@ class Table:
         """Features are slow to make, so the latest are kept: enough for each record twice."""
         key = study.model.model_dump_json(), hashlib.sha256(records.tobytes()).digest()
         corpora = self._corpora
-        corpus = corpora[key] = corpora.pop(key, None) or Corpus(study, selected.texts)
+        corpus = corpora[key] = corpora.pop(key, None) or Corpus.of(study, selected)
         while sum(len(own.texts) for own in corpora.values()) > 2 * len(self.patients.texts):
             del corpora[next(iter(corpora))]
         return corpus
@@ -78,9 +83,10 @@ class StudyExperiment:
     def hold(self, records: Indices, labelled_as: Indices, device: torch.device) -> Reports:
         everyone = self.train.patients
         if not np.array_equal(records, labelled_as):
-            labels = everyone.labels.copy()
-            labels[records] = everyone.labels[labelled_as]
-            everyone = replace(everyone, labels=labels)
+            sources = np.arange(len(everyone.labels))
+            sources[records] = labelled_as
+            targets = take_rows(everyone.targets, sources)
+            everyone = replace(everyone, labels=everyone.labels[sources], targets=targets)
         reports = Reports(self.study, everyone.select(records), device)
         reports.corpus = self.train.corpus(self.study, records, reports.patients)
         return reports
@@ -110,9 +116,11 @@ class StudyExperiment:
         model.coder.to(device)
         tested = self.test.patients
         corpus = self.test.corpus(self.study, np.arange(len(tested.texts)), tested)
-        outcomes = Outcomes.of(model, tested, corpus)
         if folder is not None:
             model.save(folder)
+        if self.study.family != "class":
+            return _survey(model, tested, corpus, testing)
+        outcomes = Outcomes.of(model, tested, corpus)
         figures: dict[str | None, list[Figures]] = {None: _compare(outcomes, EVERYONE)}
         for name, records in testing.items():
             figures[name] = _compare(outcomes, records)
@@ -133,7 +141,12 @@ class StudyExperiment:
     def losses(self, trained: Trained, holdings: Holdings, records: Indices) -> NDArray[np.float64]:
         reports, pieces = cast(Reports, holdings), []
         coder = assemble_coder(self.study, trained.blueprint, trained.weights).to(reports.device)
-        for some in np.split(records, range(_RECORDS_AT_ONCE, len(records), _RECORDS_AT_ONCE)):
+        groups = np.split(records, range(_RECORDS_AT_ONCE, len(records), _RECORDS_AT_ONCE))
+        if isinstance(coder, Composite):
+            loss, labelled = coder.teach(reports.patients), reports.patients.labels[records] >= 0
+            found = torch.cat([loss(coder(reports.corpus, some), some) for some in groups])
+            return np.where(labelled.any(axis=1), found.cpu().numpy(), np.nan)
+        for some in groups:
             labels = torch.from_numpy(reports.patients.labels[some]).to(reports.device)
             chances = [
                 (scores.logits.double().softmax(dim=1) * scores.mark(own)).sum(dim=1)
@@ -142,6 +155,22 @@ class StudyExperiment:
             surprises = -torch.stack(chances, dim=1).clamp(min=_LEAST_CHANCE).log()
             pieces.append(surprises.masked_fill(labels < 0, torch.nan).nanmean(dim=1))
         return torch.cat(pieces).cpu().numpy()
+
+
+def _survey(model: Model, tested: Patients, corpus: Corpus, testing: Dealt) -> list[Score]:
+    """Score the tasks that give no one code. Tables are of everyone, so no registry has its own."""
+    measures: dict[str | None, dict[str, Measures]]
+    if isinstance(model.coder, Tabulation):
+        measures = {None: compare_tables(model.study, model.coder, tested)}
+    else:
+        on = survey(model, tested, corpus)
+        measures = {None: on(np.arange(len(tested.labels)))}
+        measures |= {name: on(records) for name, records in testing.items()}
+    return [
+        Score(registry=name, task=task, figures=list_figures(model.study.tasks[task], own))
+        for name, by_task in measures.items()
+        for task, own in by_task.items()
+    ]
 
 
 def _compare(outcomes: Outcomes, records: Rows) -> list[Figures]:

@@ -14,7 +14,7 @@ from ..models.design import require_usable
 from ..models.inheritance import inherit
 from ..privacy.calibration import plan_study
 from ..records.patients import Indices, Patients
-from ..records.reading import read_records
+from ..records.reading import read_records, refuse_unlabelled
 from ..records.sources import Files, Source, as_source
 from ..study.errors import EpsiloError, suggest
 from ..study.files import open_stored
@@ -58,6 +58,16 @@ def sweep(
         noises=[study.privacy.noise],
         split="even" if registry_column is None else "column",
     )
+    if adapt and study.family != "class":
+        raise EpsiloError("adapt: A sweep adapts only tasks that give one code. Leave this out.")
+    scored_on = "held-back patients" if test is None else Path(str(test)).name
+    if study.family == "counts":
+        if test is not None or settings.membership:
+            raise EpsiloError(
+                "Tables are compared with the exact counts of the same patients, and nobody is "
+                "held back. Leave out test and membership."
+            )
+        settings, scored_on = settings.model_copy(update={"baselines": False}), "their exact counts"
     sources = {"train": as_source(train)} | ({} if test is None else {"test": as_source(test)})
     subject = _Subject(Reviser(study, path), sources, registry_column, adapt)
     words = ["epsilo", "simulate", str(path)]
@@ -76,7 +86,7 @@ def sweep(
         settings,
         recipe,
         name=study.name,
-        scored_on="held-back patients" if test is None else Path(str(test)).name,
+        scored_on=scored_on,
         progress=options.get("progress"),
     )
 
@@ -121,7 +131,7 @@ class _Subject:
 
     def _choose_test(self, train: Table, study: Study) -> Table:
         if "test" not in self._sources:
-            return _hold_back(train, study)
+            return train if study.family == "counts" else _hold_back(train, study)
         test, seen = self._read("test", study), train.patients.grouping.identifiers.implode()
         if both := test.patients.grouping.identifiers.is_in(seen).sum():
             _logger.warning(f"{both:,} test patients are also trained on, which flatters accuracy.")
@@ -138,9 +148,7 @@ class _Subject:
         reading.warn_of_unused(source)
         patients = reading.patients
         if not (patients.labels >= 0).any():
-            raise EpsiloError(
-                f"{source}: No record has a patient, a text and a label of the study."
-            )
+            raise refuse_unlabelled(source)
         if column is None:
             return _tabulate(patients, None, study)
         dealt = deal_by_name(reading.others[column]) if column in reading.others else {}

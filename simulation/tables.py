@@ -54,7 +54,7 @@ def tabulate_membership(results: Results) -> pl.DataFrame:
 
 
 def tabulate_registries(results: Results) -> pl.DataFrame:
-    """Return each registry's size, and its accuracy on its own test patients."""
+    """Return each registry's size, and its score on its own test patients."""
     if not len(scores := results.by_registry):
         return scores
     variants = results.outline.variants
@@ -64,12 +64,12 @@ def tabulate_registries(results: Results) -> pl.DataFrame:
         orient="row",
     )
     groups = take_whole(scores).group_by(*_SETTING, "registry", maintain_order=True)
-    table = groups.agg(pl.col("^(adapted_)?accuracy$").mean())
+    table = groups.agg(pl.col(f"^(adapted_)?{results.headline}$").mean())
     table = table.join(sizes, on=["variant", "registry"], maintain_order="left")
     if not len(baselines := results.baselines):
         return table
     groups = _with_variant(baselines).group_by("variant", "registry")
-    alone = groups.agg(alone=pl.col("own_accuracy").mean())
+    alone = groups.agg(alone=pl.col(f"own_{results.headline}").mean())
     return table.join(alone, on=["variant", "registry"], how="left", maintain_order="left")
 
 

@@ -26,6 +26,19 @@ class _Hashing(_Coder):
 
 class Linear(_Hashing):
     kind: Literal["linear"] = "linear"
+    l1: float = Field(default=0, ge=0, le=10)
+    """The price of a weight's size, which sets the weights of weak inputs to zero."""
+
+
+class Network(_Hashing):
+    """Reads words and events in their order."""
+
+    kind: Literal["cnn", "lstm"]
+    width: int = Field(default=32, ge=1, le=512)
+    max_tokens: Length = 1500
+    label_attention: bool = False
+    language_loss: float = Field(default=0, ge=0, le=100)
+    """The weight of predicting each next word, from which unlabelled notes teach too."""
 
 
 class Deep(_Coder):
@@ -86,7 +99,7 @@ def _default_to_linear(given: Any) -> Any:
     return {"kind": "linear", **given} if isinstance(given, dict) else given
 
 
-Settings = Linear | MTCNN | HiSAN | Transformer | Plugin
+Settings = Linear | MTCNN | HiSAN | Transformer | Plugin | Network
 Model = Annotated[Settings, Field(discriminator="kind"), BeforeValidator(_default_to_linear)]
 
 

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from .coders import Attachments, Settings, Transformer, name_tokenizer
-from .codes import CodeList, UnreadableCode
+from .codes import CodeList, UnreadableCode, label_key
 from .encoders import fetch_encoder
 from .errors import EpsiloError
+from .files import format_suffix, name_place
 from .schema import Study, StudyFile
-from .tables import read_table
+from .tables import READERS, read_table
 from .tokenizers import fetch_tokenizer
 from .toml_files import read_toml
 from .validation import validate
@@ -18,11 +19,42 @@ from .validation import validate
 def load_study(path: str | Path) -> Study:
     """Return the study in a TOML file. Paths inside it are relative to the file."""
     path = Path(path)
-    study = validate(StudyFile, read_toml(path), source=path)
+    study = validate(StudyFile, _list_files(read_toml(path), path), source=path)
     if study.model.start is not None:
         start = {"start": str((path.parent / study.model.start).absolute())}
         study = study.model_copy(update={"model": study.model.model_copy(update=start)})
     return Study(**dict(study), attachments=_attach(study, path))
+
+
+def _list_files(given: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Where a multi-label task names a file of codes, put its codes and parents in its place."""
+    tasks = given.get("tasks")
+    for name, task in tasks.items() if isinstance(tasks, dict) else ():
+        match task:
+            case {"kind": "labels", "codes": str(file)} if format_suffix(Path(file)) in READERS:
+                try:
+                    task["codes"], parents = _read_hierarchy(path.parent / file)
+                except EpsiloError as error:
+                    raise EpsiloError(f"{path}: tasks.{name}.codes: {error}") from None
+                task.setdefault("parents", parents)
+    return given
+
+
+def _read_hierarchy(path: Path) -> tuple[list[str], dict[str, str]]:
+    table = read_table(path, ["code"], ["parent"])
+    typed = table.columns["code"].to_list()
+    above = table.columns["parent"].to_list() if "parent" in table.columns else [""] * len(typed)
+    spellings: dict[str, str] = {}
+    for code in filter(str.strip, typed):
+        spellings.setdefault(label_key(code), code.strip())
+    parents: dict[str, str] = {}
+    for row, code, parent in zip(table.rows, typed, above, strict=True):
+        if code.strip() and parent.strip():
+            if (known := spellings.get(label_key(parent))) is None:
+                raise EpsiloError(f"{name_place(path, row)}: {parent!r} has no row. Add one.")
+            if parents.setdefault(spellings[label_key(code)], known) != known:
+                raise EpsiloError(f"{name_place(path, row)}: {code!r} has two parents. Keep one.")
+    return list(spellings.values()), parents
 
 
 def _attach(study: StudyFile, path: Path) -> Attachments:

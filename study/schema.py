@@ -1,5 +1,6 @@
 """The study file as pydantic models. A study is data, never code."""
 
+import math
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -11,15 +12,17 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
-from .coders import Attachments, Linear, Model, Options
+from .coders import Attachments, Linear, Model, Network, Options
 from .codes import BUILT_IN, CodeList, UnreadableCode, code_key, label_key, list_labels
+from .combinations import check_combination, fill_defaults
 from .errors import suggest
 from .frozen import Frozen
+from .kinds import KEYS, Bounds, Cases, Column, Events, Family, Grid, Kind, list_ancestors
 from .names import column_key
 
 Noise = Literal["shared", "local", "central"]
-Column = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w .-]*$", max_length=100)]
 Cohort = Annotated[Name, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 Remark = Annotated[str | None, Field(max_length=5000)]
@@ -37,6 +40,7 @@ MAX_STEPS = 1_000_000
 MAX_REGISTRIES = 200
 OWN_STRATEGY = "nesterov"
 
+_HOW_MANY = f"List from 2 to {MAX_CODES:,} labels, none of them blank"
 _OUTPUTS = "_confidence", "_status", "_runners_up"
 _KEPT_NAMES = "all tasks", "record", "record_confidence", "record_status", "model_sha256"
 
@@ -49,6 +53,31 @@ def _check_changes(changes: dict[str, str]) -> dict[str, str]:
     return changes
 
 
+def _check_codes(codes: Any) -> Any:
+    if isinstance(codes, str):
+        if codes not in BUILT_IN:
+            raise ValueError(f"No built-in list has this name. {suggest(codes, BUILT_IN)}")
+        return codes
+    if not isinstance(codes, list | tuple) or any(type(c) not in (str, int) for c in codes):
+        raise ValueError("Give a built-in list's name, or a list of texts or whole numbers")
+    labels = tuple(str(code).strip() for code in codes)
+    if not 1 <= len(labels) <= MAX_CODES or not all(labels):
+        raise ValueError(_HOW_MANY)
+    if len({label_key(label) for label in labels}) < len(labels):
+        raise ValueError("Two labels are the same but for case or spacing. Remove one")
+    return labels
+
+
+def _list_codes(codes: str | tuple[str, ...]) -> CodeList:
+    return BUILT_IN[codes] if isinstance(codes, str) else list_labels(codes)
+
+
+def _refuse_key(key: str, message: str) -> PydanticCustomError:
+    return PydanticCustomError("bad_key", "{message}", {"key": key, "message": message})
+
+
+Codes = Annotated[str | tuple[str, ...], BeforeValidator(_check_codes)]
+"""The name of a built-in list, or the labels themselves."""
 Code = Annotated[str, BeforeValidator(lambda code: str(code) if type(code) is int else code)]
 Changes = Annotated[dict[str, Code], Field(max_length=MAX_CODES), AfterValidator(_check_changes)]
 
@@ -113,15 +142,45 @@ class Filter(Frozen):
 class Data(Frozen):
     dataset: Name
     patient: Column = "patient_id"
-    text: Column = "text"
+    text: Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)] = "text"
+    """Blank if no text is read, which is the default where there are other inputs."""
+    numeric: dict[Column, Bounds] = Field(default={}, max_length=1000)
+    categorical: dict[Column, Codes] = Field(default={}, max_length=1000)
+    events: Events | None = None
+    cases: Cases | None = None
     cohorts: tuple[Cohort, ...] | None = Field(default=None, min_length=1, max_length=1000)
     """By default, all that a registry has when it approves."""
     filter: Filter = Filter()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_no_text(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.keys() & {"numeric", "categorical", "events"}:
+            return {"text": ""} | given
+        return given
+
+    @cached_property
+    def levels(self) -> dict[str, CodeList]:
+        return {name: _list_codes(codes) for name, codes in self.categorical.items()}
+
+    @property
+    def table(self) -> list[str]:
+        return [*self.numeric, *self.categorical]
+
+    @property
+    def is_text_only(self) -> bool:
+        return bool(self.text) and not (self.table or self.events)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that a prediction needs."""
+        further = (own.columns for own in (self.events, self.cases) if own)
+        return [*filter(None, [self.text]), *self.table, *(c for own in further for c in own)]
+
 
 class Task(Frozen):
-    codes: str | tuple[str, ...]
-    """The name of a built-in list, or the labels themselves."""
+    kind: Kind = "class"
+    codes: Codes | None = None
     edition: str | None = None
     column: Column | None = None
     descriptions: str | None = None
@@ -130,21 +189,44 @@ class Task(Frozen):
     screen: Code | None = None
     """Makes this the screening task: the others apply only to records with this label."""
 
-    @field_validator("codes", mode="before")
-    @classmethod
-    def _check_codes(cls, codes: Any) -> Any:
-        if isinstance(codes, str):
-            if codes not in BUILT_IN:
-                raise ValueError(f"No built-in list has this name. {suggest(codes, BUILT_IN)}")
-            return codes
-        if not isinstance(codes, list | tuple) or any(type(c) not in (str, int) for c in codes):
-            raise ValueError("Give a built-in list's name, or a list of texts or whole numbers")
-        labels = tuple(str(code).strip() for code in codes)
-        if not 2 <= len(labels) <= MAX_CODES or not all(labels):
-            raise ValueError(f"List from 2 to {MAX_CODES:,} labels, none of them blank")
-        if len({label_key(label) for label in labels}) < len(labels):
-            raise ValueError("Two labels are the same but for case or spacing. Remove one")
-        return labels
+    parents: dict[str, Code] = Field(default={}, max_length=MAX_CODES)
+    within: int | None = Field(default=None, ge=1, le=100_000)
+    """The labels are the events of so many days after the inputs end."""
+    threshold: float = Field(default=0.3, ge=0.001, le=0.999)
+    """The least chance at which a code is given."""
+    time: Column | None = None
+    event: Column | None = None
+    intervals: Grid = ()
+    by: tuple[Column, ...] = Field(default=(), max_length=8)
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        required, optional = KEYS[self.kind]
+        for key, field in type(self).model_fields.items():
+            is_given = getattr(self, key) != field.default
+            if is_given and key not in ("kind", *required, *optional):
+                kinds = " or ".join(repr(k) for k, own in KEYS.items() if key in sum(own, ()))
+                raise _refuse_key(key, f"This is for a task whose kind is {kinds}. Remove it")
+        for key in required:
+            if not getattr(self, key):
+                raise _refuse_key(key, "This key is required. Add it")
+        if self.kind == "class" and len(self.code_list.codes) < 2:
+            raise _refuse_key("codes", _HOW_MANY)
+        if self.within and self.column:
+            raise _refuse_key("column", "With within, the labels are events. Remove this key")
+        return self
+
+    @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        for code in (*self.parents, *self.parents.values()):
+            if code not in self.code_list.positions:
+                raise _refuse_key("parents", f"{code[:40]!r} is not among the codes. Add it")
+            list_ancestors(code, self.parents)
+        if self.kind == "labels":
+            for code in self.code_list.codes:
+                if ";" in code or "|" in code:
+                    raise _refuse_key("codes", f"{code[:40]!r} holds a separator. Rename it")
+        return self
 
     @model_validator(mode="after")
     def _check_edition(self) -> Self:
@@ -173,7 +255,16 @@ class Task(Frozen):
 
     @cached_property
     def code_list(self) -> CodeList:
-        return BUILT_IN[self.codes] if isinstance(self.codes, str) else list_labels(self.codes)
+        return _list_codes(self.codes or ())
+
+    @property
+    def family(self) -> Family:
+        return "counts" if self.kind in ("incidence", "kaplan-meier") else self.kind
+
+    @property
+    def exits(self) -> int:
+        """The ways for follow-up to end: censored or not in each interval, or after the last."""
+        return 2 * len(self.intervals) - 1 if self.intervals else 1
 
 
 class Training(Frozen):
@@ -201,8 +292,6 @@ class Training(Frozen):
             raise ValueError("strategy_options are for another strategy. Name one, or remove them")
         if self.held_back > 0.5 and self.rounds:
             raise ValueError("held_back is at most 0.5, unless rounds is 0. Lower it")
-        if not (self.held_back or self.rounds):
-            raise ValueError("With no rounds and nobody held back, there is nothing to do")
         return self
 
 
@@ -265,6 +354,16 @@ class StudyFile(Frozen):
     abstention: Abstention = Abstention()
     federation: Federation = Federation()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_by_kind(cls, given: Any) -> Any:
+        return fill_defaults(given)
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        check_combination(self)
+        return self
+
     @model_validator(mode="after")
     def _keep_columns_apart(self) -> Self:
         inputs = {column_key(self.data.patient), column_key(self.data.text)}
@@ -286,7 +385,12 @@ class StudyFile(Frozen):
                 )
         if sum(task.screen is not None for task in self.tasks.values()) > 1:
             raise ValueError("Two tasks have a screen key. Keep one")
-        if not self.training.rounds and self.model.start is None:
+        trains = self.training.rounds or self.family == "counts"
+        if not (trains or self.training.held_back):
+            raise _refuse_key(
+                "training", "With no rounds and nobody held back, there is nothing to do"
+            )
+        if not trains and self.model.start is None:
             raise ValueError("With training.rounds = 0, model.start must name a model to evaluate")
         outputs = [f"{task}{end}" for task in self.tasks for end in _OUTPUTS]
         if taken := [name for name in self.tasks if name in (*outputs, *_KEPT_NAMES)]:
@@ -301,14 +405,42 @@ class StudyFile(Frozen):
         return len(self.tasks) if self.abstention.method == "classifier" else 0
 
     @property
+    def family(self) -> Family:
+        return next(iter(self.tasks.values())).family
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether its model is put together from encoders and heads, and is no report coder."""
+        coder = self.family == "class" and self.data.is_text_only
+        return self.family != "counts" and (not coder or isinstance(self.model, Network))
+
+    @property
     def label_columns(self) -> dict[str, str]:
-        return {name: task.column or name for name, task in self.tasks.items()}
+        """Of the tasks whose codes are read from a column."""
+        tasks = self.tasks.items()
+        return {name: task.column or name for name, task in tasks if task.codes and not task.within}
+
+    @property
+    def outcome_columns(self) -> list[str]:
+        followed = (name for task in self.tasks.values() for name in (task.time, task.event))
+        return [*self.label_columns.values(), *filter(None, followed)]
 
     @property
     def columns(self) -> list[str]:
         """All that the study reads. Who a patient is, each registry says for itself."""
         filtered = (condition.column for condition in self.data.filter.conditions)
-        return list(dict.fromkeys([self.data.text, *self.label_columns.values(), *filtered]))
+        return list(dict.fromkeys([*self.data.inputs, *self.outcome_columns, *filtered]))
+
+    def count_groups(self, task: Task) -> int:
+        return math.prod(len(self.data.levels[name].codes) for name in task.by)
+
+    @property
+    def tallies(self) -> list[int]:
+        """For each task, how many values its label may take."""
+        return [
+            len(task.code_list.codes) or self.count_groups(task) * task.exits
+            for task in self.tasks.values()
+        ]
 
 
 class Study(StudyFile):

@@ -1,15 +1,20 @@
 """Studies, patients and plans for tests."""
 
+import tempfile
+import tomllib
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import polars as pl
+import tomli_w
 import torch
 
 from epsilo.client.holdings import Reports
 from epsilo.evaluation.assessment import complete_model
 from epsilo.models.blueprint import Noised, draw_blueprint
 from epsilo.models.design import design_coder
+from epsilo.models.tallies import size_counts
 from epsilo.models.weights import count_weights, load_weights, read_weights
 from epsilo.privacy.accounting import state_provenance
 from epsilo.privacy.calibration import plan_study
@@ -17,7 +22,14 @@ from epsilo.privacy.plan import Plan, Release
 from epsilo.records.intake import MARKS, PATIENT, RECORD, join_pieces
 from epsilo.records.reading import group_records
 from epsilo.simulation.synthetic import describe_codes, generate_reports
+from epsilo.simulation.synthetic.cohorts import (
+    generate_cases,
+    generate_cohort,
+    generate_events,
+    list_hierarchy,
+)
 from epsilo.simulation.virtual import engage, federate
+from epsilo.study.loading import load_study
 from epsilo.study.names import column_key
 from epsilo.study.schema import Study
 
@@ -37,6 +49,14 @@ MODELS = {
     "big_bird": TINY_BERT | {"train": "all", "encoder": "big_bird"},
 }
 EACH_KIND = ["linear", "mtcnn", "hisan", "lora"]
+WEIGHTS = {
+    "ordinary": lambda rng, size: rng.normal(0, 0.5, size),
+    "huge": lambda rng, size: rng.normal(0, 1e30, size),
+    "cancelling": lambda rng, size: rng.choice([-999, 999], size),
+    "near-tied": lambda rng, size: 1 + rng.normal(0, 1e-7, size),
+    "not finite": lambda rng, size: rng.choice([0.1, np.nan, np.inf], size, p=[0.998, 1e-3, 1e-3]),
+}
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def make_study(**tables):
@@ -146,3 +166,44 @@ def train_model():
         abstention={"accuracy": 0.85, "confidence": 0.9},
     )
     return simulate_study(study, make_reports(4000))
+
+
+def write_example(folder, name, **tables):
+    """Copy an example study, with further keys in its `tables`, and return its path."""
+    study = tomllib.loads((EXAMPLES / f"{name}.toml").read_text(encoding="utf-8"))
+    study |= {key: study.get(key, {}) | own for key, own in tables.items()}
+    (folder / "data").mkdir(exist_ok=True)
+    list_hierarchy().write_csv(folder / "data/codes.csv")
+    (path := folder / f"{name}.toml").write_text(tomli_w.dumps(study), encoding="utf-8")
+    return path
+
+
+def load_example(name, **tables):
+    with tempfile.TemporaryDirectory() as folder:
+        return load_study(write_example(Path(folder), name, **tables))
+
+
+@cache
+def make_cohort(patients, seed=0, events=False):
+    cohort = generate_cohort(patients, seed=seed)
+    tables = [cohort, generate_events(cohort, seed=seed)] if events else [cohort]
+    return pl.concat(tables, how="diagonal").cast(pl.String)
+
+
+def make_records(study, patients, seed=0):
+    """Return generated records for an example study, as one table."""
+    if study.data.dataset == "cases":
+        return generate_cases(patients, seed=seed).cast(pl.String)
+    return make_cohort(patients, seed, bool(study.data.events))
+
+
+def design_exactly(holdings):
+    """Return the blueprint that counts without noise would give."""
+    unsampled = holdings.study.training.model_copy(update={"sampling_rate": 1})  # quick to plan
+    plan = plan_study(holdings.study.starting_from(None).model_copy(update={"training": unsampled}))
+    counts = {
+        name: Noised(holdings.count(name)(everyone(holdings), bound=release.bound), 0)
+        for name, release in plan.by_statistic.items()
+        if name in size_counts(holdings.study)
+    }
+    return design_coder(holdings.study, counts, seed=0).blueprint

@@ -19,6 +19,7 @@ from epsilo.study.errors import EpsiloError
 
 from builders import (
     MODELS,
+    WEIGHTS,
     add_patient,
     everyone,
     exact_blueprint,
@@ -41,15 +42,6 @@ EXTREMES = {
     "a unique label and word": {"texts": ["zzyzx"], "histology": "9993", "site": "C50"},
     "no words": {"texts": ["?!"], **LABELS},
 }
-WEIGHTS = {
-    "ordinary": lambda rng, size: rng.normal(0, 0.5, size),
-    "huge": lambda rng, size: rng.normal(0, 1e30, size),
-    "cancelling": lambda rng, size: rng.choice([-999, 999], size),
-    "near-tied": lambda rng, size: 1 + rng.normal(0, 1e-7, size),
-    "not finite": lambda rng, size: rng.choice([0.1, np.nan, np.inf], size, p=[0.998, 1e-3, 1e-3]),
-}
-
-
 MIXED = {
     f"{kind} mixed": MODELS[kind] | {"precision": "bfloat16"}
     for kind in ("mtcnn", "hisan", "head", "lora", "all")

@@ -86,7 +86,7 @@ def test_an_unknown_key_suggests_the_nearest(path, text, key, nearest):
         ("3.0", '"3,0"', "privacy.epsilon", "valid number"),
         ("3.0", "3.0\ndelta = 0.5", "privacy.delta", "0.01, not 0.5"),
         ("3.0", '3.0\nnoise = "none"', "privacy.noise", "'shared', 'local' or 'central'"),
-        ("3.0", '3.0\n[model]\nkind = "cnn"', "model.kind", "'linear', 'mtcnn'"),
+        ("3.0", '3.0\n[model]\nkind = "rnn"', "model.kind", "'linear', 'mtcnn'"),
         ("3.0", "3.0\n[training]\nrounds = -1", "training.rounds", "0, not -1"),
         ('"coding"', '"a/b"', "name", "'a/b' is not a name"),
         ('"coding"', '"coding"\nirb = 2024', "irb", "straight quotes"),
