@@ -101,7 +101,7 @@ def say_summary(summary: "Summary") -> None:
         (
             [
                 task,
-                f"{sum(counts.values()):,}",
+                f"{summary.labelled[task]:,}",
                 f"{summary.missing[task]:,}",
                 len(counts),
                 ", ".join(f"{code} ({count:,})" for code, count in list(counts.items())[:3]),

@@ -30,6 +30,8 @@ class Summary:
     """The records that are read but not used, by cause."""
     rejected: list[Rejection]
     skipped_files: list[str] = field(default_factory=list)
+    labelled: dict[str, int] = field(default_factory=dict)
+    """For each task, the records that have a label which can be read."""
     inputs: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each input but the text, the records that lack it, and those outside its bounds."""
 
@@ -68,5 +70,6 @@ def summarise(study: StudyFile, reading: Reading) -> Summary:
         records_read=len(lengths) + sum(reading.left_out.values()),
         left_out=reading.left_out,
         rejected=reading.rejected,
+        labelled=dict(zip(study.tasks, (patients.labels >= 0).sum(axis=0).tolist(), strict=True)),
         inputs=describe_inputs(patients.inputs, study.data),
     )

@@ -14,6 +14,7 @@ from epsilo.client.holdings import Reports
 from epsilo.evaluation.assessment import complete_model
 from epsilo.models.blueprint import Noised, draw_blueprint
 from epsilo.models.design import design_coder
+from epsilo.models.inheritance import inherit
 from epsilo.models.tallies import size_counts
 from epsilo.models.weights import count_weights, load_weights, read_weights
 from epsilo.privacy.accounting import state_provenance
@@ -150,6 +151,8 @@ def make_model(kind="linear", **tables):
 def simulate_study(study, reports):
     """Return the model that one virtual registry trains."""
     plan, design = plan_study(study), partial(design_coder, study, seed=0)
+    if inheritance := inherit(study):
+        design = lambda counts: inheritance.design  # noqa: E731
     engagements = engage({"a": hold(study, reports)}, plan, study, 0)
     trained = federate(engagements, study.training, design, seed=0)
     provenance = state_provenance(plan, kind="simulated", registries={"a": None})

@@ -15,8 +15,12 @@ from epsilo.evaluation.measurement import evaluate
 from epsilo.evaluation.prediction import Predictor
 from epsilo.models.blueprint import Noised
 from epsilo.models.exhibits import list_hazard_ratios
+from epsilo.models.inheritance import inherit
 from epsilo.models.tabulation import estimate_table
+from epsilo.models.weights import read_weights
+from epsilo.privacy.calibration import plan_study
 from epsilo.simulation.synthetic.cohorts import HAZARD_RATIOS
+from epsilo.study.errors import EpsiloError
 
 from builders import everyone, hold, load_example, make_records, simulate_study
 
@@ -106,6 +110,22 @@ def test_the_private_c_index_and_the_curves_agree_with_new_patients():
     assert predicted == pytest.approx((records["days"].cast(int) > 365).mean(), abs=0.02)
 
 
+def test_a_survival_model_is_the_start_of_the_next(tmp_path):
+    (parent := fit_survival()).save(tmp_path / "parent")
+    study = load_example("survival", model={"start": str(tmp_path / "parent")})
+    assert [own.statistic for own in plan_study(study).releases] == [
+        "patients",
+        "gradients",
+        "quality",
+    ]
+    np.testing.assert_allclose(inherit(study).design.weights, read_weights(parent.coder))
+    other = load_example(
+        "survival", model={"start": study.model.start}, data={"numeric": {"age": [0, 99]}}
+    )
+    with pytest.raises(EpsiloError, match="has other inputs"):
+        inherit(other)
+
+
 def test_a_report_and_a_table_together_rank_better_than_either():
     def fit(**data):
         study = load_example(
@@ -143,11 +163,11 @@ def test_no_code_comes_without_its_parent_and_f1_is_scikit_learns():
 
 
 def test_a_hierarchy_of_4577_codes_trains_with_every_code_kept():
-    codes = [f"c{number}" for number in range(4577)]
+    codes = list(map(str, range(4577)))
     task = {
         "kind": "labels",
         "codes": codes,
-        "parents": {c: f"c{i // 3}" for i, c in enumerate(codes[1:])},
+        "parents": {c: codes[i // 3] for i, c in enumerate(codes[1:])},
     }
     study = load_example(
         "hierarchy",
@@ -193,6 +213,20 @@ def test_label_attention_finds_codes_by_their_descriptions():
         return measure(model, make_records(study, 200, seed=1)).macro_f1.value
 
     assert fit() > fit(label_attention=False) + 0.05
+
+
+def test_whole_cases_are_coded_better_than_single_reports_and_never_from_later_ones(tmp_path):
+    first = load_example("reports", model={"words": 300}, privacy=EXACT)
+    train, test = make_records(first, 200), make_records(first, 60, seed=1)
+    (single := simulate_study(first, train)).save(tmp_path / "first")
+    model = {"words": 300, "start": str(tmp_path / "first")}
+    whole = simulate_study(
+        load_example("cases", model=model, privacy=EXACT, training={"rounds": 2}), train
+    )
+    assert measure(whole, test).accuracy.value > measure(single, test).accuracy.value + 0.2
+    early = pl.col("date") < "2022-03"
+    coded = Predictor(whole).predict(test).filter(test.select(early).to_series())
+    assert coded.equals(Predictor(whole).predict(test.filter(early)))
 
 
 @pytest.mark.parametrize("task", ["incidence", "survival"])

@@ -13,7 +13,7 @@ from epsilo.records.inputs import EVENTS
 from epsilo.records.intake import FILE, ROW
 from epsilo.records.patients import MISSING, UNREADABLE
 from epsilo.records.reading import read_records
-from epsilo.records.summary import check
+from epsilo.records.summary import check, summarise
 from epsilo.study.errors import EpsiloError
 
 from builders import load_example
@@ -92,6 +92,7 @@ def test_several_codes_gain_their_ancestors_and_a_blank_is_no_label(tmp_path):
     lists = [[codes[place] for place in own] for own in reading.patients.targets["codes"]]
     assert lists == [["C50", "C50.4", "8500"], [], [], ["?"], ["8500", "?"]]
     assert reading.patients.labels[:, 0].tolist() == [0, 0, MISSING, UNREADABLE, 0]
+    assert summarise(study, reading).labelled == {"codes": 3}
     assert ["'C99'" in own.reason for own in reading.rejected] == [True, True]
 
 
