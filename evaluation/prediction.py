@@ -11,6 +11,7 @@ import polars as pl
 
 from ..models.corpus import Corpus
 from ..models.glossary import NO_CODE
+from ..models.linear import LinearCoder
 from ..models.quality import NOT_ASSESSED
 from ..models.saved import Model
 from ..models.tabulation import Tabulation
@@ -19,6 +20,7 @@ from ..records.intake import FILE, ROW
 from ..records.mapping import Mapping
 from ..records.patients import INAPPLICABLE, Indices
 from ..records.sources import Files, Source, as_source
+from ..records.threads import map_ahead
 from ..records.unlabelled import Unlabelled, list_required, read_unlabelled
 from ..records.writing import require_table_name, scratch_folder, write_table
 from ..study.errors import EpsiloError
@@ -162,8 +164,10 @@ class Predictor:
         # Files may have different identifiers, so the header is known only once all are read.
         with scratch_folder(out.absolute().parent) as folder:
             spool = _Spool(folder, 0 if explain is None else explained)
-            for read in self._read(source):
-                spool.add(read.texts, read.identifiers, self._conclude(read))
+            # A deep coder keeps every core busy by itself.
+            through = map_ahead if isinstance(self.model.coder, LinearCoder) else map
+            for read, coded in through(lambda own: (own, self._conclude(own)), self._read(source)):
+                spool.add(read.texts, read.identifiers, coded)
             if tumors is None:
                 write_table(spool.read(), out)
             else:

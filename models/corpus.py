@@ -16,7 +16,7 @@ from ..records.texts import Texts
 from ..records.words import Bags, Tokens, bag_words, hash_words
 from ..records.writing import replacing
 from ..study.schema import Study
-from .glossary import Matches, read_glossaries
+from .glossary import Matches, read_matcher
 from .subwords import cut_subwords
 
 
@@ -59,7 +59,7 @@ class Corpus:
     @cached_property
     def matches(self) -> list[Matches]:
         """For each task."""
-        return [glossary.match(self.words, self.bags) for glossary in read_glossaries(self.study)]
+        return read_matcher(self.study).match(self.words, self.bags)
 
     @cached_property
     def subwords(self) -> Tokens:

@@ -5,16 +5,17 @@ Saved models depend on every detail here. A change needs a new model format.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import csr_array, diags_array
+from scipy.sparse import csr_array, diags_array, vstack
 
 from ..records.patients import Indices
+from ..records.threads import map_ahead
 from ..records.words import BUCKET_BITS, BUCKETS, Bags, Tokens, hash_words
 from ..study.schema import Study
 
@@ -23,13 +24,13 @@ KINDS = 3
 """Of evidence: a whole phrase, words that are repeated, and words that are prominent."""
 
 _BEST = 16  # codes kept for each report
+_TEXT_BITS = 20  # for the number of a text in its piece
 _NEAR = 4  # words
 _LONGEST_PHRASE = 12  # words
 _ASIDES = r"\[[^\]]*\]|\([^)]*\)|\bNOS\b"  # a code book's notes, and "not otherwise specified"
 
 
-@dataclass(frozen=True)
-class Matches:
+class Matches(NamedTuple):
     """The codes whose wording fits each report best."""
 
     codes: NDArray[np.int32]
@@ -53,7 +54,7 @@ class Glossary:
             }
         )
         codes = np.array([code for code, _ in phrases], dtype=np.int64)
-        self.described, self._owners = np.unique(codes, return_inverse=True)
+        self.described, self.owners = np.unique(codes, return_inverse=True)
 
         by_phrase = _mark([phrase for _, phrase in phrases], BUCKETS)
         by_code = csr_array(_mark(codes[:, None].tolist(), size).T @ by_phrase)
@@ -64,53 +65,76 @@ class Glossary:
         self.profiles = csr_array(diags_array(1 / lengths) @ weighted, dtype=np.float32)
         """[codes, BUCKETS]: the words that tell a code from the others, at unit length."""
 
-        pairs = [_pair_up(phrase) for _, phrase in phrases]
+        self.pairs = [_pair_up(phrase) for _, phrase in phrases]
+        # A phrase's worth grows with its rarity, and falls with the square of what is missing.
+        self.worth = np.sqrt(by_phrase @ rarity) / 3 / np.array([len(p) ** 2 for p in self.pairs])
+
+
+class Matcher:
+    """Matches texts against every task's glossary, in one pass over their words."""
+
+    def __init__(self, *glossaries: Glossary) -> None:
+        self._described = [glossary.described for glossary in glossaries]
+        self._starts = np.cumsum([0, *map(len, self._described)])  # of each task's columns
+        pairs = [own for glossary in glossaries for own in glossary.pairs]
         self._pairs = np.unique(np.fromiter(itertools.chain(*pairs), dtype=np.int64))
         numbered = [np.searchsorted(self._pairs, keys).tolist() for keys in pairs]
         self._phrases = csr_array(_mark(numbered, len(self._pairs)).T)
-        # A phrase's worth grows with its rarity, and falls with the square of what is missing.
-        self._worth = np.sqrt(by_phrase @ rarity) / 3 / np.array([len(p) ** 2 for p in pairs])
-        self._by_word = csr_array(self.profiles[self.described].T)
-        self._known = uses > 0
+        self._worth = np.concatenate([glossary.worth for glossary in glossaries])
+        self._owners = np.concatenate(
+            [own.owners + start for own, start in zip(glossaries, self._starts, strict=False)]
+        )
+        profiles = vstack([glossary.profiles[glossary.described] for glossary in glossaries])
+        self._by_word = csr_array(profiles.T, dtype=np.complex64)
+        lesser, greater = np.divmod(self._pairs, BUCKETS)
+        self._known = np.isin(np.arange(BUCKETS), [lesser, greater])
+        # Most pairs in a report are in no phrase, as the sum of their buckets shows at a glance.
+        self._sums = np.isin(np.arange(2 * BUCKETS), lesser + greater)
 
-    def match(self, words: Tokens, bags: Bags) -> Matches:
-        """Return the best matches of each text. They depend on no other text."""
-        pieces = [
-            self._match_piece(piece, bags.mentions[rows], bags.prominence[rows])
-            for rows, piece in words.pieces()
+    def match(self, words: Tokens, bags: Bags) -> list[Matches]:
+        """Return each task's best matches of each text. They depend on no other text."""
+
+        def match(numbered: tuple[slice, Tokens]) -> list[Matches]:
+            rows, piece = numbered
+            return self._match_piece(piece, bags.mentions[rows], bags.prominence[rows])
+
+        return [
+            Matches(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
+            for pieces in zip(*map_ahead(match, words.pieces()), strict=True)
         ]
-        return Matches(
-            np.concatenate([piece.codes for piece in pieces]),
-            np.concatenate([piece.evidence for piece in pieces]),
-        )
 
-    def _match_piece(self, words: Tokens, mentions: csr_array, prominence: csr_array) -> Matches:
-        repeated = mentions.copy()
-        repeated.data = np.log1p(repeated.data) / 2
-        kinds = (
-            self._match_phrases(words),
-            csr_array(repeated @ self._by_word).toarray(),
-            csr_array(prominence @ self._by_word).toarray(),
-        )
-        totals, best = torch.from_numpy(sum(kinds[1:], kinds[0])).topk(
-            min(_BEST, len(self.described))
-        )
-        return Matches(
-            np.where(totals > 0, self.described[best.numpy()], NO_CODE).astype(np.int32),
-            np.stack([np.take_along_axis(kind, best.numpy(), axis=1) for kind in kinds], axis=-1),
-        )
+    def _match_piece(
+        self, words: Tokens, mentions: csr_array, prominence: csr_array
+    ) -> list[Matches]:
+        # As the two parts of one complex number, two kinds take a single product.
+        prominence.data = np.log1p(mentions.data) / 2 + 1j * prominence.data
+        by_word = csr_array(prominence @ self._by_word).toarray()
+        kinds = self._match_phrases(words), by_word.real, by_word.imag
+        totals, matches = torch.from_numpy(sum(kinds[1:], kinds[0])), []
+        for described, start in zip(self._described, self._starts, strict=False):
+            own = totals[:, start : start + len(described)]
+            fits, best = (a.numpy() for a in own.topk(min(_BEST, len(described))))
+            evidence = [np.take_along_axis(kind, best + start, axis=1) for kind in kinds]
+            codes = np.where(fits > 0, described[best], NO_CODE).astype(np.int32)
+            matches.append(Matches(codes, np.stack(evidence, axis=-1)))
+        return matches
 
     def _match_phrases(self, words: Tokens) -> NDArray[np.float32]:
-        """Return [texts, described]: the worth of each code's best phrase, in any word order."""
-        places = np.flatnonzero(self._known[words.ids])
-        ids, texts = words.ids[places].astype(np.int64), words.owners()[places]
+        """Return [texts, columns]: the worth of each code's best phrase, in any word order."""
+        places = np.flatnonzero(self._known.take(words.ids))
+        ids = words.ids[places]
+        texts = np.repeat(np.arange(len(words)), np.diff(np.searchsorted(places, words.starts)))
         places += texts * _NEAR  # no word is near one of another text
-        rows, keys = [texts], [_key(ids, ids)]
-        for gap in range(1, _NEAR + 1):
-            near = np.flatnonzero(places[gap:] - places[:-gap] <= _NEAR)
+        rows, keys = [], []
+        for gap in range(_NEAR + 1):
+            firsts = max(0, len(ids) - gap)
+            likely = self._sums.take(ids[:firsts] + ids[gap:])
+            near = np.flatnonzero(likely & (places[gap:] - places[:firsts] <= _NEAR))
             rows.append(texts[near])
-            keys.append(_key(ids[near], ids[near + gap]))
-        rows, keys = np.concatenate(rows), np.concatenate(keys)
+            keys.append(_key(ids[near].astype(np.int64), ids[near + gap]))
+        # Sorted, they are looked up several times as fast.
+        cells = np.sort(np.concatenate(keys) << _TEXT_BITS | np.concatenate(rows))
+        keys, rows = cells >> _TEXT_BITS, cells & 2**_TEXT_BITS - 1
         pairs = np.searchsorted(self._pairs[:-1], keys)
         listed = self._pairs[pairs] == keys
         present = csr_array(
@@ -118,7 +142,7 @@ class Glossary:
             (len(words), len(self._pairs)),
         )
         found = csr_array(present @ self._phrases).tocoo()
-        best = np.zeros((len(words), len(self.described)), dtype=np.float32)
+        best = np.zeros((len(words), self._starts[-1]), dtype=np.float32)
         cells = found.row * np.int64(best.shape[1]) + self._owners[found.col]
         worth = (found.data**2 * self._worth[found.col]).astype(np.float32)
         np.maximum.at(best.reshape(-1), cells, worth)
@@ -137,7 +161,11 @@ def read_glossaries(study: Study) -> list[Glossary]:
     return glossaries
 
 
-_build = lru_cache(maxsize=128)(Glossary)
+def read_matcher(study: Study) -> Matcher:
+    return _combine(*read_glossaries(study))
+
+
+_build, _combine = lru_cache(maxsize=128)(Glossary), lru_cache(maxsize=16)(Matcher)
 
 
 def _mark(rows: Sequence[Sequence[int]], width: int) -> csr_array:

@@ -24,7 +24,7 @@ _STEM = 7  # letters: `prostate` meets `prostatic`, in any language that inflect
 _HEADING = "diagnosis"
 _HALF_PROMINENCE = 35  # words
 _DISTANCE_BITS = 16
-_TEXTS_AT_ONCE = 4096
+_TEXTS_AT_ONCE = 512
 _MOST_MENTIONS = 2**16 - 1
 
 # A stem is a number whose bytes are its letters. These keep the first none, one, two... of them.
@@ -59,7 +59,7 @@ class Tokens:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
     def pieces(self) -> Iterator[tuple[slice, "Tokens"]]:
-        """Yield the texts a few thousand at a time, and always at least one piece."""
+        """Yield the texts a few hundred at a time, and always at least one piece."""
         for first in range(0, max(1, len(self)), _TEXTS_AT_ONCE):
             starts = self.starts[first : first + _TEXTS_AT_ONCE + 1]
             piece = Tokens(self.ids[starts[0] : starts[-1]], starts - starts[0])

@@ -1,7 +1,7 @@
 import polars as pl
 import pytest
 
-from epsilo.models.glossary import NO_CODE, Glossary
+from epsilo.models.glossary import NO_CODE, Glossary, Matcher
 from epsilo.records.words import bag_words, hash_words
 
 WORDINGS = [
@@ -14,7 +14,9 @@ WORDINGS = [
 
 def match(*texts, wordings=WORDINGS):
     words = hash_words(pl.Series(texts, dtype=pl.String))
-    return Glossary(4, wordings).match(words, bag_words(words))
+    return Matcher(Glossary(2, [(1, "renal cell")]), Glossary(4, wordings)).match(
+        words, bag_words(words)
+    )[1]
 
 
 @pytest.mark.parametrize(
