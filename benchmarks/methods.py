@@ -4,21 +4,11 @@ import argparse
 from pathlib import Path
 
 from epsilo.privacy.mechanisms import BUILT_IN
+from epsilo.server.strategies import FLOWERS
 from epsilo.simulation.audit import audit
 
 from accuracy import open_set, run
 
-STRATEGIES = (
-    "fedavg",
-    "fedavgm",
-    "fedprox",
-    "fedadam",
-    "fedyogi",
-    "trimmed-mean",
-    "median",
-    "krum",
-    "scaffold",
-)
 LOCAL_STEPS = {"rounds": 20, "local_steps": 4}
 
 
@@ -28,7 +18,7 @@ def list_methods():
         yield name, {"mechanism": name, "noise": "local" if name == "laplace" else "shared"}, {}
     yield "nesterov", {"noise": "local"}, {}
     yield "nesterov, 8 bits", {"noise": "local"}, {"quantise": 8}
-    for name in STRATEGIES:
+    for name in FLOWERS:
         yield name, {"noise": "local"}, {"strategy": name, **LOCAL_STEPS}
 
 

@@ -48,11 +48,14 @@ def _states_its_noise(model: Model, case: Case) -> bool:
 
 
 def _is_true(claimed: Provenance, case: Case) -> bool:
-    """The card's guarantee, plan and roster must be those that this registry works out."""
+    """The card's guarantee, plan, roster and parent must be those that this registry works out."""
     roster = {member.name: member.fingerprint for member in case.proposal.roster}
     own = state_provenance(
         case.proposal.plan, kind="federated", registries=roster, ancestors=claimed.ancestors
     )
+    parents = list(map(str, claimed.ancestors[:1]))
+    if parents != [*filter(None, [case.study.model.start])]:
+        return False
     alike = all(  # another machine may round differently
         math.isclose(ours, theirs, rel_tol=1e-3) if isinstance(ours, float) else ours == theirs
         for (_, ours), (_, theirs) in zip(own.guarantee, claimed.guarantee, strict=True)

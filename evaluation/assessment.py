@@ -1,5 +1,7 @@
 """From histograms of held-back patients to a model's figures, confidences and thresholds."""
 
+import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from ..study.schema import Study
 from .histograms import BINS, CENTRES, EDGES, CodeCounts, Histogram, Layout
 from .intervals import LEVEL, Numbers, Proportion, estimate_calibration_error, estimate_macro_f1
 from .panel import Panel
-from .thresholds import count_safe_bins, count_trusted_bins
+from .thresholds import count_trusted_bins, is_safe_screen
 
 CALIBRATION_GROUPS = 5
 
@@ -49,21 +51,21 @@ def assess(study: Study, blueprint: Blueprint, total: Noised) -> Assessment:
     wanted, screen, tasks, trusted = study.abstention, find_screen(study), {}, []
     for number, (name, histogram) in enumerate(zip(name_fields(study), histograms, strict=True)):
         goal: dict[str, Any] = {"target": wanted.target(name), "confidence": wanted.confidence}
-        most, limit, f1 = BINS, "", {}
+        allows, limit, f1 = bool, "", {}
         if number == len(counts):
             # Its chance is below each task's, so a record that passes has no task under review.
-            most, limit = min(trusted), "Some task would still need review."
+            allows, limit = partial(operator.ge, min(trusted)), "Some task would still need review."
         else:
             f1 = _measure_codes(counts[number], blueprint.codes[number], histogram)
         if screen and number == screen.task:
             positive = blueprint.locate_codes(study)[number] == screen.positive
             found = Proportion(counts[number].hits @ positive, 0, counts[number].deviations[0] ** 2)
-            most = count_safe_bins(histogram, found, **goal)
-            limit = "Its mistakes are too many beside the number of positive records."
-        trusted.append(count_trusted_bins(histogram, **goal, most=most))
+            allows = partial(is_safe_screen, histogram, found=found, **goal)
+            limit = "Its mistakes are too many beside the positive records, or the negative ones."
+        trusted.append(count_trusted_bins(histogram, **goal, allows=allows))
         patients, reason = max(0, round(histogram.accuracy().trials / blueprint.weighing.mean)), ""
         if not trusted[-1]:
-            alone = most < BINS and count_trusted_bins(histogram, **goal)
+            alone = limit and count_trusted_bins(histogram, **goal)
             reason = limit if alone else _explain(histogram, patients, **goal)
         tasks[name] = _describe(histogram, patients, trusted[-1], goal["target"], reason, f1)
     return Assessment(confidence=wanted.confidence, tasks=tasks)

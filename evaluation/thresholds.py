@@ -1,5 +1,6 @@
 """Chooses the threshold with the most coverage that the evidence shows to meet a target."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +14,9 @@ _DRAWS = 4000
 
 
 def count_trusted_bins(
-    histogram: Histogram, *, target: float, confidence: float, most: int = BINS
+    histogram: Histogram, *, target: float, confidence: float, allows: Callable[[int], bool] = bool
 ) -> int:
-    """Return how many of the surest bins may be coded automatically, up to `most`.
+    """Return how many of the surest bins may be coded automatically, of those that it `allows`.
 
     Of many thresholds that all miss the target, one would pass by luck. So each must beat the luck
     of the best of those that have not yet passed (Romano and Wolf's step-down test, 2005).
@@ -31,25 +32,23 @@ def count_trusted_bins(
         if not (new := ~passed & (doubts <= level)).any():
             break
         passed |= new
-    return max(
-        (bins for bins in np.compress(passed, candidates).tolist() if bins <= most), default=0
-    )
+    return max(filter(allows, np.compress(passed, candidates).tolist()), default=0)
 
 
-def count_safe_bins(
-    histogram: Histogram, found: Proportion, *, target: float, confidence: float
-) -> int:
-    """Return how many bins a screen may trust, if its mistakes are counted against the positives.
+def is_safe_screen(
+    histogram: Histogram, bins: int, found: Proportion, *, target: float, confidence: float
+) -> bool:
+    """Return whether a screen's mistakes are few beside the positives, and beside the negatives.
 
-    Where they are rare, a screen could be accurate and yet drop most of them. Mistakes only add up
-    from bin to bin, so each test may have the whole level.
+    It could be accurate and yet drop most of a rare kind, or be wrong in most of what it drops.
+    `found` has the positives that it gets right. The rest of what is right is negative.
     """
-    for bins in range(1, BINS):
-        own = histogram.accuracy(bins)
-        kept = replace(found, misses=own.misses, miss_variance=own.miss_variance)
-        if kept.doubt(target) > 1 - confidence:
-            return bins - 1
-    return BINS
+    own = histogram.accuracy(bins)
+    rest = own.hits - found.hits, own.hit_variance + found.hit_variance
+    return all(
+        replace(own, hits=hits, hit_variance=variance).doubt(target) <= 1 - confidence
+        for hits, variance in ((found.hits, found.hit_variance), rest)
+    )
 
 
 def _list_candidates(histogram: Histogram, target: float, confidence: float) -> list[int]:

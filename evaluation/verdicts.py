@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from ..models.quality import Share
 from ..models.saved import Model
+from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
 from ..study.schema import Code, Column, Name
 from ..study.toml_files import read_toml
@@ -77,7 +78,9 @@ class Gates(Frozen):
 
 
 def load_gates(path: str | Path) -> Gates:
-    return validate(Gates, read_toml(Path(path)), source=path)
+    if not (given := read_toml(Path(path))):
+        raise EpsiloError(f"{path}: This sets no threshold. Add one, such as a [[require]] table.")
+    return validate(Gates, given, source=path)
 
 
 class Check(Frozen):

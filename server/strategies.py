@@ -23,7 +23,7 @@ from ..study.errors import EpsiloError
 from ..study.schema import OWN_STRATEGY, Training
 from .descent import Descent
 
-_BUILT_IN = {
+FLOWERS = {
     "fedavg": "FedAvg",
     "fedavgm": "FedAvgM",
     "fedprox": "FedProx",
@@ -154,7 +154,7 @@ def _make(descent: Descent, training: Training) -> Any:
     few = {"min_train_nodes": 1, "min_available_nodes": 1}
     built_in = {
         name: partial(getattr(flower.strategy, own), **few, **defaults.get(name, {}))
-        for name, own in _BUILT_IN.items()
+        for name, own in FLOWERS.items()
     }
     found = plugins.find("strategies", training.strategy, built_in, key="training.strategy")
     if isinstance(found, flower.strategy.Strategy):

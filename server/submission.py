@@ -38,8 +38,7 @@ def submit(home: CoordinatorHome, study: Study | str | Path, *, by: str | None =
                 f"model.start: {study.model.start} was simulated or adapted, so it could reveal "
                 "patients. Start from a federation's model."
             )
-        parent = inheritance.ancestors[0]
-        sent = study.starting_from(f"{parent.name} ({parent.sha256})")
+        sent = study.starting_from(str(inheritance.ancestors[0]))
     proposal = Proposal(
         name=study.name,
         nonce=secrets.token_hex(32),

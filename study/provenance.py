@@ -46,6 +46,10 @@ class Ancestor(Frozen):
     held_back: float
     """The share of those cohorts that it was not trained on."""
 
+    def __str__(self) -> str:
+        """How a proposal names it."""
+        return f"{self.name} ({self.sha256})"
+
 
 class Provenance(Frozen):
     kind: Literal["federated", "simulated", "adapted", "recalibrated"]

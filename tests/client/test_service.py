@@ -102,6 +102,7 @@ def test_an_evaluation_only_study_scores_an_existing_model_and_is_charged(traine
     assert (before.coder.words == after.coder.words).all()
     assert after.assessment.tasks["site"].patients == pytest.approx(160, abs=60)
     assert after.provenance.ancestors[0].sha256 == before.sha256
+    assert shelf.find_model(consortium.homes["a"], "again").sha256 == after.sha256
     assert min(consortium.spent()) > 8.5
     with pytest.raises(EpsiloError, match="trained on some of those patients"):
         submit(consortium.hub, make_study(model=model, training={"rounds": 0, "held_back": 1}))

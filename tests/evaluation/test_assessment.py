@@ -112,12 +112,12 @@ def test_no_patients_vector_is_long_enough_to_be_clipped():
     assert 0.99 < np.sqrt(vectors.power(2).sum(axis=1).max()) < 1 - MARGIN
 
 
-@pytest.mark.parametrize("missed", [0, 0.3])
-def test_many_benign_records_carry_neither_the_screen_nor_all_tasks_over_the_target(missed):
+@pytest.mark.parametrize(("prevalence", "missed"), [(0.05, 0), (0.05, 0.3), (0.9, 0.02)])
+def test_the_commoner_kind_carries_no_threshold_over_its_target(prevalence, missed):
     tasks = {"reportable": {"codes": "yes-no", "screen": "yes"}, "t": {"codes": [*SHARES]}}
     study = make_study(tasks=tasks, abstention={"accuracy": 0.9}, attachments={})
     blueprint, rng = Blueprint(codes=({"no": 9, "yes": 1}, SHARES)), np.random.default_rng(0)
-    cancer = rng.random(20_000) < 0.05
+    cancer = rng.random(20_000) < prevalence
     found = cancer & (rng.random(20_000) >= missed)
     labels = np.column_stack([cancer, np.where(cancer, 0, INAPPLICABLE)])
     codes = np.column_stack([found, np.where(found, rng.integers(2, size=20_000), INAPPLICABLE)])

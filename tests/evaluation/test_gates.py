@@ -110,6 +110,7 @@ def test_fitness_flags_a_selection_that_leaves_out_the_old(model, blind, save):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "sets no threshold"),
         ("[[require]]\nprecison = 0.9", "Did you mean 'precision'"),
         ("[[require]]\nprecision = 98", "less than or equal to 1"),
         ("[[require]]\ngroups = true", "at least one of"),

@@ -19,18 +19,6 @@ from epsilo.study.schema import Training
 from builders import hold, make_reports, make_study
 from federations import Consortium
 
-NAMES = (
-    "fedavg",
-    "fedavgm",
-    "fedprox",
-    "fedadam",
-    "fedyogi",
-    "trimmed-mean",
-    "median",
-    "krum",
-    "scaffold",
-)
-
 
 def local(epsilon=8, **training):
     privacy = {"epsilon": epsilon, "delta": 1e-5, "noise": "local"}
@@ -58,7 +46,7 @@ def train(study, seeds=(0, 1, 2)):
     return federate(engagements, study.training, design, seed=0).weights
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", strategies.FLOWERS)
 def test_each_finds_the_minimum_that_registries_share(name):
     descent, training = start(5), Training(strategy=name)
     for round in range(120):
