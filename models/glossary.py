@@ -4,7 +4,8 @@ Saved models depend on every detail here. A change needs a new model format.
 """
 
 import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -162,9 +163,14 @@ def read_glossaries(study: Study) -> list[Glossary]:
 
 
 def read_matcher(study: Study) -> Matcher:
-    return _combine(*read_glossaries(study))
+    """Going through a study's wordings takes longer than coding a report, so keep the latest."""
+    known, matcher = _latest[0]
+    if matcher is None or known() is not study:
+        _latest[0] = weakref.ref(study), (matcher := _combine(*read_glossaries(study)))
+    return matcher
 
 
+_latest: list[tuple[Callable[[], Study | None], Matcher | None]] = [(lambda: None, None)]
 _build, _combine = lru_cache(maxsize=128)(Glossary), lru_cache(maxsize=16)(Matcher)
 
 
