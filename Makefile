@@ -7,7 +7,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ROOTFS ?= build/rootfs
 
 .PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-rounds
-.PHONY: bench-abstention bench-methods bench-prediction bench-forecasts bench-sweeps
+.PHONY: bench-abstention bench-methods bench-prediction bench-forecasts bench-sweeps bench-kinds
 .PHONY: images image-cuda wheels image-study
 
 demo: $(VENV)/installed
@@ -49,6 +49,10 @@ bench-prediction: $(VENV)/installed-dev
 
 bench-forecasts: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/forecasts.py "$(EPSILO_DATA)"
+
+bench-kinds: $(VENV)/installed-dev
+	$(BIN)/pip install --quiet lifelines
+	$(BIN)/python benchmarks/kinds.py "$(EPSILO_DATA)"
 
 bench-sweeps: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/sweeps.py "$(EPSILO_DATA)"

@@ -9,7 +9,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import kind_studies as studies
 import numpy as np
 import polars as pl
 from lifelines import CoxPHFitter, KaplanMeierFitter
@@ -29,6 +28,8 @@ from epsilo.simulation import sweep
 from epsilo.simulation.synthetic.cohorts import generate_cases, generate_cohort
 from epsilo.study.kinds import list_ancestors
 from epsilo.study.loading import load_study
+
+import kind_studies as studies
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ENCODERS = "linear", "cnn", "lstm"

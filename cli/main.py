@@ -9,18 +9,22 @@ from typing import Annotated
 import typer
 
 from ..study.errors import EpsiloError
-from . import backups, coordinator, doctor, local, registry, simulation
+from . import audit, backups, coordinator, doctor, local, quality, registry, service, simulation
 from .output import log_handler, new_app, printable
 
 app = new_app(
     "Train one model across cancer registries, with differential privacy for every patient.",
     example="epsilo demo",
 )
+registry.app.add_typer(service.registry)
 registry.app.add_typer(doctor.app)
 registry.app.add_typer(backups.registry_app)
 coordinator.app.add_typer(backups.coordinator_app)
 app.add_typer(simulation.app)
+app.add_typer(audit.app)
 app.add_typer(local.app)
+app.add_typer(service.app)
+app.add_typer(quality.app)
 app.add_typer(coordinator.app, name="coordinator")
 app.add_typer(registry.app, name="registry")
 

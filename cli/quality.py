@@ -8,7 +8,6 @@ import typer
 from typer import Argument, Option
 
 from ..study.errors import EpsiloError
-from . import audit
 from .homes import By
 from .local import Linkage, MappingPath, open_source
 from .output import Device, Json, new_app, say, say_json, say_table
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from ..records.sources import Source
 
 app = new_app()
-app.add_typer(audit.app)
 
 ModelName = Annotated[
     str,

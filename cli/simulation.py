@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Argument, Option
 
 from ..study.errors import EpsiloError
-from . import quality, registry, service
 from .local import Linkage, MappingPath, Overwrite, StudyPath
 from .output import Device, Json, new_app, say, say_json, say_table, show_progress
 
@@ -21,9 +20,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 app = new_app()
-app.add_typer(service.app)
-app.add_typer(quality.app)
-registry.app.add_typer(service.registry)
 
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 

@@ -8,14 +8,12 @@ from cryptography.exceptions import InvalidKey
 from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 from pydantic import ValidationError
 
-from ..protocol.home import Home, operator
+from ..protocol.home import ACCOUNTS, Home, operator
 from ..study.errors import EpsiloError, suggest
 from ..study.frozen import Frozen
 
 SHORTEST_PASSWORD, LONGEST_PASSWORD = 12, 1000
 LONGEST_NAME = 60
-
-_SETTING = "console accounts"
 
 
 class _Accounts(Frozen):
@@ -26,7 +24,7 @@ class _Accounts(Frozen):
 def list_accounts(home: Home) -> dict[str, str]:
     """Return each account's name, with the hash of its password."""
     try:
-        return _Accounts.model_validate_json(home.get(_SETTING) or "{}").hashes
+        return _Accounts.model_validate_json(home.get(ACCOUNTS) or "{}").hashes
     except ValidationError:
         raise EpsiloError(
             f"{home.database.path}: The console's accounts are in another format. Upgrade Epsilo."
@@ -47,7 +45,7 @@ def set_password(home: Home, name: str, password: str, *, by: str | None = None)
         )
     hashed = _hash(password)
     with home.database.transaction():
-        home[_SETTING] = _Accounts(hashes=list_accounts(home) | {name: hashed}).model_dump_json()
+        home[ACCOUNTS] = _Accounts(hashes=list_accounts(home) | {name: hashed}).model_dump_json()
         home.log.append("password set", account=name, by=operator(by))
 
 
@@ -57,7 +55,7 @@ def remove_account(home: Home, name: str, *, by: str | None = None) -> None:
         if hashes.pop(name, None) is None:
             hint = suggest(name, hashes) if hashes else "There is none."
             raise EpsiloError(f"No account is named {name!r}. {hint}")
-        home[_SETTING] = _Accounts(hashes=hashes).model_dump_json()
+        home[ACCOUNTS] = _Accounts(hashes=hashes).model_dump_json()
         home.log.append("account removed", account=name, by=operator(by))
 
 

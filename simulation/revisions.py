@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ..study.coders import Attachments, Model, name_tokenizer
-from ..study.loading import _attach
+from ..study.loading import attach
 from ..study.schema import Study, StudyFile
 from ..study.validation import validate
 from .experiment import Memo
@@ -45,7 +45,7 @@ class Reviser:
         described = {n: own for n, own in base.attachments.descriptions.items() if n not in tasks}
         same_model = _name_sources(revised) == _name_sources(base)
         model = StudyFile.model_fields["model"].default if same_model else revised.model
-        new = _attach(revised.model_copy(update={"tasks": tasks, "model": model}), self._path)
+        new = attach(revised.model_copy(update={"tasks": tasks, "model": model}), self._path)
         descriptions = {"descriptions": described | new.descriptions}
         return (base.attachments if same_model else new).model_copy(update=descriptions)
 

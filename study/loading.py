@@ -23,7 +23,7 @@ def load_study(path: str | Path) -> Study:
     if study.model.start is not None:
         start = {"start": str((path.parent / study.model.start).absolute())}
         study = study.model_copy(update={"model": study.model.model_copy(update=start)})
-    return Study(**dict(study), attachments=_attach(study, path))
+    return Study(**dict(study), attachments=attach(study, path))
 
 
 def _list_files(given: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def _read_hierarchy(path: Path) -> tuple[list[str], dict[str, str]]:
     return list(spellings.values()), parents
 
 
-def _attach(study: StudyFile, path: Path) -> Attachments:
+def attach(study: StudyFile, path: Path) -> Attachments:
     descriptions = {}
     for name, task in study.tasks.items():
         if task.descriptions is not None:

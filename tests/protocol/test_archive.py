@@ -44,10 +44,13 @@ def contents(folder):
 
 
 def refusal(backup, folder):
-    before = set(folder.parent.rglob("*"))
+    def listed():  # SQLite's own files go whenever an earlier home is collected
+        return {path for path in folder.parent.rglob("*") if ".db-" not in path.name} - {folder}
+
+    before = listed()
     with pytest.raises(EpsiloError) as error:
         restore(backup, folder)
-    assert set(folder.parent.rglob("*")) - {folder} == before - {folder}
+    assert listed() == before
     assert str(error.value).startswith(str(backup))
     return str(error.value)
 

@@ -258,7 +258,7 @@ def test_studies_run_in_turn_and_one_that_awaits_approval_holds_up_none(tmp_path
         assert finish(consortium, "first").state == finish(consortium, "second").state == "finished"
         until(lambda: str(list_studies(consortium.hub)[0]) == "proposed, waiting for a, b")
     order = [entry["proposal"] for entry in events(consortium.homes["a"], "released")]
-    assert order == [order[0]] * 6 + [order[-1]] * 6
+    assert order == [order[0]] * 7 + [order[-1]] * 7
 
 
 def test_a_600_megabyte_model_arrives_whole(tmp_path):
