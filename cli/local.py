@@ -36,6 +36,7 @@ _CAUSES = {
     "replaced": "replaced by a later one",
     "filtered": "outside the study's filter",
     "no_text": "with no text",
+    "no_values": "with nothing in the study's columns",
 }
 
 

@@ -17,7 +17,7 @@ from ..records.patients import Patients, make_lists
 from ..records.reading import group_records
 from ..records.words import Tokens
 from ..study.names import column_key
-from ..study.schema import Filter, Study
+from ..study.schema import Study
 from .holdings import Reports
 
 _WORDS = 20_000  # as many as any coder reads
@@ -48,13 +48,14 @@ def rehearse(study: Study, plan: Plan, device: torch.device) -> None:
 
 def _make_patients(study: Study) -> Patients:
     """Return two patients, one of them with the longest record that the model reads."""
-    data = study.data.model_copy(update={"filter": Filter()})
-    columns = {PATIENT: ["a", "a", "b"], RECORD: ["1", "2", "3"]}
+    data = (study := study.unfiltered()).data
+    columns = {column_key(name): ["0"] * 3 for name in study.columns}
+    columns |= {PATIENT: ["a", "a", "b"], RECORD: ["1", "2", "3"]}
     if data.text:
         longest = "carcinoma of the left lung " * (_WORDS // 5)
-        columns[column_key(data.text)] = [longest, "benign", "no tumor seen"]
+        columns[column_key(data.text)] = [longest, longest, "no tumor seen"]  # joined rows keep one
     records = join_pieces([pl.DataFrame(schema=MARKS), pl.DataFrame(columns)])
-    patients = group_records([records], study.model_copy(update={"data": data})).patients
+    patients = group_records([records], study).patients
     inputs = patients.inputs
     if data.events:
         events = np.zeros(data.events.latest, np.int64)

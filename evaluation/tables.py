@@ -35,7 +35,7 @@ def compare_tables(study: Study, tables: Tabulation, patients: Patients) -> dict
         study.tasks.items(), study.tallies, patients.labels.T, strict=True
     ):
         own = owners[cells >= 0]
-        counts = np.bincount(cells[cells >= 0], 1 / patients.grouping.sizes[own], size)
+        counts = np.bincount(cells[cells >= 0], 1 / np.bincount(own)[own], size)
         exact, found = estimate_table(task, counts.astype(float), 0).values, tables.estimate(name)
         both, slack = np.isfinite(exact + found.values), _ROUNDING * (1 + exact)
         held = int(((found.low <= exact + slack) & (exact - slack <= found.high)).sum())

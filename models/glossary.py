@@ -132,7 +132,7 @@ class Matcher:
             likely = self._sums.take(ids[:firsts] + ids[gap:])
             near = np.flatnonzero(likely & (places[gap:] - places[:firsts] <= _NEAR))
             rows.append(texts[near])
-            keys.append(_key(ids[near].astype(np.int64), ids[near + gap]))
+            keys.append(_key(*(ids[near + own].astype(np.int64) for own in (0, gap))))
         # Sorted, they are looked up several times as fast.
         cells = np.sort(np.concatenate(keys) << _TEXT_BITS | np.concatenate(rows))
         keys, rows = cells >> _TEXT_BITS, cells & 2**_TEXT_BITS - 1

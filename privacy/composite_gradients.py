@@ -20,6 +20,9 @@ from ..records.patients import Indices, Patients
 from .clipping import FIXED, Clipper, Rule
 from .noise import Vector
 
+MOST_RECORDS = 64
+"""Of one patient. Without a limit, running out of memory could show who was sampled."""
+
 _OUTPUTS_AT_ONCE = 2**21
 _RECORDS_AT_ONCE = 8192
 _ROUNDING = 1e-10  # more than a squared length can lose when the common direction is taken out
@@ -67,10 +70,11 @@ class CompositeGradients:
     def _prepare(self, patients: Indices) -> list[_Block]:
         grouping, blocks = self._grouping, []
         room = max(1, min(_RECORDS_AT_ONCE, _OUTPUTS_AT_ONCE // len(self.model.start)))
-        turns = np.cumsum(grouping.sizes[patients]) // room
+        turns = np.cumsum(grouping.sizes[patients].clip(max=MOST_RECORDS)) // room
         for some in np.split(patients, np.flatnonzero(np.diff(turns)) + 1) if len(patients) else ():
             records, sizes = grouping.records_of(some), grouping.sizes[some]
-            owners = np.repeat(np.arange(len(some)), sizes)
+            records = records[records - grouping.starts[grouping.owners[records]] < MOST_RECORDS]
+            owners = np.repeat(np.arange(len(some)), sizes := sizes.clip(max=MOST_RECORDS))
             rows = self.model.features.encode(self._corpus, records)
             blocks.append(
                 _Block(records, owners, 1 / sizes[owners], rows, rows.measure() + _ROUNDING)

@@ -34,12 +34,13 @@ def count_patients(grouping: Grouping) -> RowSum:
 def count_labels(patients: Patients, sizes: Sequence[int]) -> RowSum:
     """Count every code of the public lists, whose `sizes` are given, task after task.
 
-    A patient has one vote in each task, spread over their records.
+    A patient has one vote in each task, spread over their records that have a label in it.
     """
     records, tasks = np.nonzero(patients.labels >= 0)
     columns = patients.labels[records, tasks] + np.cumsum([0, *sizes])[tasks]
     owners = patients.grouping.owners[records]
-    votes = 1 / patients.grouping.sizes[owners]
+    ballots = owners * len(sizes) + tasks
+    votes = 1 / np.bincount(ballots)[ballots]
     return RowSum(csr_array((votes, (owners, columns)), (len(patients.grouping), sum(sizes))))
 
 

@@ -43,7 +43,10 @@ class Histories:
             days, buckets = cells.days(date), cells.read(code, self._hash)
             undated = (buckets >= 0) & np.isnan(days)
             cells.refuse(code, undated, f"has no date under {date!r}, so the event is left out")
-            self._early &= ~(days >= self._cuts[self._owners])
+            # A row of facts has no date at all. One whose date cannot be read may be from later.
+            typed = cells.read(date, lambda own: not says_nothing(own)) == 1
+            doubtful = np.isnan(days) & (typed | undated) & np.isfinite(self._cuts[self._owners])
+            self._early &= ~(days >= self._cuts[self._owners]) & ~doubtful
             since = days - self._cuts[self._owners]
             columns = {"owner": self._owners, "day": days, "since": since, "bucket": buckets}
             table = pl.DataFrame(columns | {"code": cells.typed(code)})

@@ -15,7 +15,7 @@ from ..study.errors import EpsiloError
 from ..study.names import column_key
 from ..study.pieces import Rejection
 from ..study.relations import find_screen
-from ..study.schema import Ages, Filter, Sites, StudyFile, Years
+from ..study.schema import Ages, Sites, StudyFile, Years
 from .cells import Cells
 from .events import Histories
 from .filters import meets
@@ -109,8 +109,7 @@ def read_loosely(files: Files, study: StudyFile) -> Patients:
             columns = table.columns.rename(column_key)
             yield columns.with_columns(pl.lit(0, pl.Int64).alias(PART), **marks)
 
-    unfiltered = study.model_copy(update={"data": data.model_copy(update={"filter": Filter()})})
-    reading = group_records(mark(), unfiltered)
+    reading = group_records(mark(), study.unfiltered())
     reading.warn_of_unused(source)
     return reading.patients
 
@@ -138,6 +137,10 @@ def group_records(
     cells = keep(_find_standing(records), "replaced")
     for condition in data.filter.conditions:
         cells = keep(_meet(cells, condition, by_patient=data.events is not None), "filtered")
+    if not (data.is_text_only or data.events):  # or rows for other studies would thin the rest
+        said = (pl.col(column_key(name)).str.contains(r"\S") for name in study.unfiltered().columns)
+        speaks = cells.records.select(pl.any_horizontal(~pl.col(_BLANK), *said)).to_series()
+        cells = keep(speaks.fill_null(False), "no_values")
     records, blank = cells.records, cells.records[_BLANK]
     if data.is_text_only:
         rejected += reject(

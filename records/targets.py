@@ -69,11 +69,13 @@ def add_ancestors(task: Task, positions: Iterable[int]) -> list[int]:
 def _read_follow_up(cells: Cells, task: Task) -> tuple[Indices, Numbers]:
     """Interval `j` holds its end. Censoring in it is exit `2j`, and an event `2j + 1`."""
     time, event = task.time or "", task.event or ""
-    times, events = cells.numbers(time, task.intervals[-1]), cells.read(event, _read_event)
+    # Follow-up may well go on past the grid.
+    times, events = cells.numbers(time, 20 * task.intervals[-1]), cells.read(event, _read_event)
     cells.refuse(time, times < 0, "is a time before follow-up began")
     known = (times >= 0) & (events >= 0)
     times = np.where(known, times, 0)
     exits = np.minimum(2 * np.searchsorted(task.intervals[1:], times) + events, task.exits - 1)
+    exits[(times >= task.intervals[-1]) & (events == 0)] = task.exits - 1  # followed to the end
     return np.where(known, exits, MISSING), times
 
 

@@ -414,6 +414,9 @@ class StudyFile(Frozen):
         coder = self.family == "class" and self.data.is_text_only
         return self.family != "counts" and (not coder or isinstance(self.model, Network))
 
+    def unfiltered(self) -> Self:
+        return self.model_copy(update={"data": self.data.model_copy(update={"filter": Filter()})})
+
     @property
     def label_columns(self) -> dict[str, str]:
         """Of the tasks whose codes are read from a column."""

@@ -100,7 +100,7 @@ def test_a_real_federation_delivers_a_model_that_every_command_uses_or_refuses(
         assert figure in pl.read_csv("sweep/results.csv")
         assert (tmp_path / "sweep/report.html").exists()
 
-    (tmp_path / "gates.toml").touch()
+    (tmp_path / "gates.toml").write_text("confidence = 0.95")
     gives_one_code = figure == "accuracy"
     for command, works in {
         f"predict '{folder}' new --out a.csv --explain a.html": False,

@@ -22,7 +22,7 @@ from epsilo.privacy.calibration import plan_study
 from epsilo.simulation.synthetic.cohorts import HAZARD_RATIOS
 from epsilo.study.errors import EpsiloError
 
-from builders import everyone, hold, load_example, make_records, simulate_study
+from builders import everyone, hold, load_example, make_cohort, make_records, simulate_study
 
 EXACT = {"epsilon": math.inf}
 
@@ -254,3 +254,25 @@ def test_counts_without_noise_are_the_exact_table_and_the_life_table():
     assert first == pytest.approx(
         (records.filter(stage="IV")["days"].cast(int) > 365).mean(), abs=2e-3
     )
+
+
+@pytest.mark.parametrize(("name", "statistic"), [("counts", "tables"), ("survival", "means")])
+def test_rows_for_another_study_change_nothing(name, statistic):
+    sides = (hold(load_example(name), make_cohort(100, 0, events)) for events in (False, True))
+    plain, with_events = (side.count(statistic)(everyone(side), bound=9) for side in sides)
+    np.testing.assert_allclose(with_events, plain)
+
+
+def test_follow_up_that_is_capped_at_the_grids_end_counts_in_full():
+    study, days = load_example("counts"), ["1700"] * 30 + ["1825"] * 70 + ["2.190"]
+    table = pl.DataFrame({"days": days, "died": ["1"] * 30 + ["0"] * 71, "stage": "I"})
+    holdings = hold(study, table.with_row_index("patient_id").cast(pl.String))
+    exits = holdings.count("tables")(everyone(holdings), bound=2)[study.tallies[0] :]
+    assert exits.sum() == pytest.approx(100)  # the last may be 2190 or 2.19
+    assert estimate_table(study.tasks["survival"], exits, 0).values[0, -1] == pytest.approx(0.7)
+
+
+def test_a_row_whose_date_cannot_be_read_gives_no_input():
+    rows = {"date": ["", "03/08/2024"], "text": ["baseline", "died in hospice"], "age": "60"}
+    table = pl.DataFrame({"patient_id": "a", "code": ["", "D1"], "days": "9", "died": "1"} | rows)
+    assert hold(load_example("combined"), table).patients.texts.to_list() == ["baseline"]
