@@ -66,7 +66,7 @@ images:
 
 image-cuda:
 	$(BUILD) --file deploy/Dockerfile --target registry --tag epsilo-registry:cuda \
-		--build-arg TORCH_INDEX=https://pypi.org/simple .
+		--build-arg TORCH_INDEX= .
 
 wheels: | $(BIN)/pip
 	rm -f deploy/wheels/*.whl

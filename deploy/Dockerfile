@@ -3,7 +3,7 @@
 ARG BASE=docker.io/library/python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
-# PyPI's own torch brings CUDA with it: give https://pypi.org/simple for the CUDA image.
+# The torch of pip's usual index brings CUDA with it: leave this empty for the CUDA image.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 # Give any value to install from deploy/wheels alone.
 ARG OFFLINE=
@@ -13,7 +13,7 @@ COPY constraints.txt ./
 COPY deploy/wheels deploy/wheels
 RUN python3 -m venv /opt/epsilo \
     && /opt/epsilo/bin/pip install --constraint constraints.txt --no-deps \
-        --index-url "$TORCH_INDEX" torch
+        ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY . .
 # Flower brings uv, to fetch the code of apps. Nothing may be installed here.
 RUN /opt/epsilo/bin/pip install --constraint constraints.txt '.[transformers]' \
