@@ -87,7 +87,10 @@ class DurableJournal:
         state = dict(vars(descent))
         arrays = {name: state.pop(name) for name in _ARRAYS} | state.pop("memory")
         with replacing(self._checkpoint) as draft:
-            safetensors.numpy.save_file(arrays, draft, {"descent": json.dumps(state)})
+            try:
+                safetensors.numpy.save_file(arrays, draft, {"descent": json.dumps(state)})
+            except safetensors.SafetensorError as error:  # which is how it reports a full disk
+                raise OSError(error) from error
             draft.chmod(0o600)
 
     @contextmanager

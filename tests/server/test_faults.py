@@ -224,5 +224,5 @@ def test_next_years_model_starts_from_this_years_and_names_it(tmp_path):
         "utf-8"
     )
     assert max(consortium.spent()) <= 3
-    with pytest.raises(EpsiloError, match="other tasks"):
+    with pytest.raises(EpsiloError, match="other inputs, tasks"):
         submit(consortium.hub, make_study(model=model, tasks={"site": {"codes": "icd-o-3-site"}}))
