@@ -1,13 +1,14 @@
 """What the coordinator's and the registry's commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from .output import say, say_json, say_table
 
 if TYPE_CHECKING:
+    from ..client.home import RegistryHome
     from ..protocol.home import Home
 
 HomePath = Annotated[Path, Option("--home", envvar="EPSILO_HOME", help="The home folder.")]
@@ -33,3 +34,14 @@ def say_log(home: "Home", *, verify: bool, json: bool) -> None:
             ),
         )
     say(str(intact))
+
+
+def open_registry(folder: Path) -> "RegistryHome":
+    from ..client.home import RegistryHome
+
+    return RegistryHome(folder)
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Return the options that the user has set."""
+    return {name: value for name, value in options.items() if value is not None}

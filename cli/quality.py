@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from ..study.errors import EpsiloError
-from .homes import By
+from .homes import By, given, open_registry
 from .local import Linkage, MappingPath, open_source
 from .output import Device, Json, new_app, say, say_json, say_table
 
@@ -45,10 +45,9 @@ _SHOWN_COVERAGES = 0.2, 0.4, 0.6, 0.8, 0.9, 1.0
 def find_folder(model: str, home: Path | None) -> Path:
     if home is None or Path(model).exists():
         return Path(model)
-    from ..client.home import RegistryHome
     from ..client.shelf import find_model
 
-    return find_model(RegistryHome(home), model).folder
+    return find_model(open_registry(home), model).folder
 
 
 def open_model(model: str, home: Path | None, device: str) -> "Model":
@@ -67,10 +66,9 @@ def _read_cases(
         return Cases.read(source, model.study, by)
     if home is None:
         raise EpsiloError("Give a file of labelled reports, or a registry's --home.")
-    from ..client.home import RegistryHome
     from ..client.oversight import read_held_back
 
-    return read_held_back(RegistryHome(home), model, by=by)
+    return read_held_back(open_registry(home), model, by=by)
 
 
 @app.command(epilog="Example: epsilo evaluate model/ labelled.csv --json")
@@ -185,12 +183,11 @@ def recalibrate(
     require_unused(out)
     opened, wanted = (
         open_model(model, home, device),
-        {"accuracy": accuracy, "confidence": confidence},
+        given(accuracy=accuracy, confidence=confidence),
     )
     with open_source(records, mapping, linkage) as source:
         cases = _read_cases(opened, source, home, [])
-        given = {key: value for key, value in wanted.items() if value is not None}
-        (recalibrated := measurement.recalibrate(opened, cases, **given)).save(out)
+        (recalibrated := measurement.recalibrate(opened, cases, **wanted)).save(out)
     assert recalibrated.assessment is not None
     tasks = recalibrated.assessment.tasks
     say_figures({name: own.figures for name, own in tasks.items()})
@@ -215,7 +212,6 @@ def gate(
 ) -> None:
     """Judge a model. The exit status is 1 if it fails. With a home, the verdict is logged."""
     from ..client import oversight
-    from ..client.home import RegistryHome
     from ..evaluation.gates import judge
     from ..evaluation.verdicts import load_gates
 
@@ -226,7 +222,7 @@ def gate(
             cases = source or _read_cases(opened, None, None, None)
             verdict = judge(thresholds, opened, cases, against=rival)
         else:
-            registry = RegistryHome(home)
+            registry = open_registry(home)
             rival = rival or oversight.load_in_service(registry, device=device)
             verdict = oversight.vet(registry, thresholds, opened, source, against=rival, by=by)
     _conclude(verdict, json, is_logged=home is not None)
@@ -249,12 +245,11 @@ def drift(
     from dataclasses import replace
 
     from ..client import oversight
-    from ..client.home import RegistryHome
     from ..evaluation.drift import check_drift
     from ..evaluation.verdicts import load_gates
 
     thresholds = None if gates is None else load_gates(gates)
-    registry, opened = home and RegistryHome(home), open_model(model, home, device)
+    registry, opened = home and open_registry(home), open_model(model, home, device)
     with open_source([earlier], mapping, linkage) as source:
         verdict = check_drift(opened, source, replace(source, paths=(later,)), thresholds)
     if registry:

@@ -1,18 +1,15 @@
 """The commands that set a registry up and keep it running."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from . import decisions
-from .homes import By, HomePath, Verify, say_log
+from .homes import By, HomePath, Verify, given, open_registry, say_log
 from .local import Linkage, MappingPath, Records, open_source, say_unused
 from .output import Device, Json, new_app, say, say_json, say_table
 from .running import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
-
-if TYPE_CHECKING:
-    from ..client.home import RegistryHome
 
 app = new_app("Run a registry's side.", example="epsilo registry budget --home utah")
 app.add_typer(decisions.app)
@@ -27,16 +24,6 @@ Proxy = Annotated[
 ]
 
 
-def _open(folder: Path) -> "RegistryHome":
-    from ..client.home import RegistryHome
-
-    return RegistryHome(folder)
-
-
-def _given(**options: object) -> dict[str, object]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
 @app.command(epilog="Example: epsilo registry join utah.invite --home utah --max-epsilon 8")
 def join(
     invitation: Annotated[Path, Argument(help="The file that the coordinator sent.")],
@@ -49,7 +36,7 @@ def join(
     """Make this registry's home and keys, and enrol. Joining again keeps the ledger."""
     from ..client import enrolment
 
-    limits = _given(max_epsilon=max_epsilon, delta=delta)
+    limits = given(max_epsilon=max_epsilon, delta=delta)
     joined = enrolment.join(invitation, home, route=enrolment.Route(address, proxy), **limits)
     say(f"Joined as {joined['name']}. Next: `epsilo registry add` and `epsilo registry run`.")
 
@@ -64,7 +51,7 @@ def init(
     """Make a home with no invitation, for use with Flower's own SuperNode."""
     from ..client import enrolment
 
-    enrolment.establish(home, name, **_given(max_epsilon=max_epsilon, delta=delta))
+    enrolment.establish(home, name, **given(max_epsilon=max_epsilon, delta=delta))
     say(f"Made {home}.")
 
 
@@ -86,7 +73,7 @@ def add(
     """Add records, and keep their mapping. Studies that are already approved do not see them."""
     from ..client.store import add_records
 
-    opened = _open(home)
+    opened = open_registry(home)
     with open_source(records, mapping, linkage) as source:
         added = add_records(opened, source, dataset=dataset, patient=patient, cohort=cohort)
     if json:
@@ -107,13 +94,13 @@ def remove(
     """Delete a patient's records, from running studies too."""
     from ..client.store import remove_patient
 
-    say(f"Records deleted: {remove_patient(_open(home), patient):,}.")
+    say(f"Records deleted: {remove_patient(open_registry(home), patient):,}.")
 
 
 @app.command(epilog="Example: epsilo registry fingerprint --home utah")
 def fingerprint(home: HomePath) -> None:
     """Print this registry's fingerprint. Send it to the peers, but not through the coordinator."""
-    say(_open(home).identity.member.fingerprint)
+    say(open_registry(home).identity.member.fingerprint)
 
 
 @app.command(epilog="Example: epsilo registry trust FINGERPRINT FINGERPRINT --home utah")
@@ -124,7 +111,7 @@ def trust(
     by: By = None,
 ) -> None:
     """Pin other registries, so that the coordinator cannot invent members."""
-    (opened := _open(home)).trust(fingerprints, remove=remove, by=by)
+    (opened := open_registry(home)).trust(fingerprints, remove=remove, by=by)
     say(f"Peers pinned: {len(opened.pins) - 1}.")
 
 
@@ -157,8 +144,8 @@ def run(
         from ..console.registry import RegistryConsole
         from ..console.serving import serving
 
-        limits = _given(max_epsilon=max_epsilon, delta=delta)
-        opened = service.prepare(home, invitation, **limits) if invitation else _open(home)
+        limits = given(max_epsilon=max_epsilon, delta=delta)
+        opened = service.prepare(home, invitation, **limits) if invitation else open_registry(home)
         route, link = Route(address, proxy), service.Link()
         with serving(RegistryConsole(home, link), console, url=console_url):
             service.run(opened, invitation=invitation, route=route, device=device, link=link)
@@ -167,7 +154,7 @@ def run(
 @app.command(epilog="Example: epsilo registry password ana --home utah")
 def password(account: Account, home: HomePath, remove: Remove = False, by: By = None) -> None:
     """Make an account for the console, or reset its password. A pipe may give the password."""
-    change_account(_open(home), account, remove=remove, by=by)
+    change_account(open_registry(home), account, remove=remove, by=by)
 
 
 @app.command(epilog="Example: epsilo registry renew --home utah")
@@ -175,7 +162,7 @@ def renew(home: HomePath, address: Address = None, proxy: Proxy = None) -> None:
     """Get a new certificate now. `run` does so by itself, well before it expires."""
     from ..client import enrolment
 
-    enrolment.renew(_open(home), enrolment.Route(address, proxy))
+    enrolment.renew(open_registry(home), enrolment.Route(address, proxy))
     say("The certificate is renewed.")
 
 
@@ -200,8 +187,8 @@ def policy(
     json: Json = False,
 ) -> None:
     """Show the policy, or change it."""
-    opened = _open(home)
-    changes = _given(
+    opened = open_registry(home)
+    changes = given(
         max_epsilon=max_epsilon,
         delta=delta,
         colluders=colluders,
@@ -220,7 +207,7 @@ def budget(home: HomePath, json: Json = False) -> None:
     """Show what each cohort has spent."""
     from ..study.guarantee import format_epsilon
 
-    budget = _open(home).budget()
+    budget = open_registry(home).budget()
     if json:
         return say_json(budget)
     say(f"The limit is epsilon {budget.epsilon_limit:g} at delta {budget.delta:g}.\n")
@@ -230,4 +217,4 @@ def budget(home: HomePath, json: Json = False) -> None:
 @app.command(epilog="Example: epsilo registry log --home utah --verify")
 def log(home: HomePath, verify: Verify = False, json: Json = False) -> None:
     """Verify and show the signed log."""
-    say_log(_open(home), verify=verify, json=json)
+    say_log(open_registry(home), verify=verify, json=json)

@@ -1,26 +1,17 @@
 """The commands that use a model, and those that put one into service at a registry."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from .homes import By, HomePath, Verify
+from .homes import By, HomePath, Verify, open_registry
 from .local import Linkage, MappingPath, Overwrite, Records, open_source
 from .output import Device, Json, new_app, say, say_json, say_table
 from .quality import GatesPath, ModelName, OwnHome, find_folder, open_model, say_verdict
 
-if TYPE_CHECKING:
-    from ..client.home import RegistryHome
-
 app, registry = new_app(), new_app()
-
-
-def _open(folder: Path) -> "RegistryHome":
-    from ..client.home import RegistryHome
-
-    return RegistryHome(folder)
 
 
 @app.command(epilog="Example: epsilo predict model/ new-reports.csv --out coded.csv")
@@ -98,7 +89,7 @@ def models(home: HomePath, json: Json = False) -> None:
     """List the models that studies have delivered or you have promoted."""
     from ..client import shelf
 
-    opened = _open(home)
+    opened = open_registry(home)
     current = shelf.in_service(opened)
     rows: list[dict] = [
         vars(own) | {"in_service": own.sha256 == current} for own in shelf.list_models(opened)
@@ -129,7 +120,7 @@ def promote(
     device: Device = "auto",
 ) -> None:
     """Put a model into service, unless it fails its gates or is worse than the one there."""
-    opened, folder = _open(home), find_folder(model, home)
+    opened, folder = open_registry(home), find_folder(model, home)
     from ..client import oversight
     from ..evaluation.verdicts import load_gates
 
@@ -150,7 +141,7 @@ def rollback(home: HomePath, by: By = None) -> None:
     """Take the model out of service, and put back the one before it."""
     from ..client.shelf import roll_back
 
-    earlier = roll_back(_open(home), by=by)
+    earlier = roll_back(open_registry(home), by=by)
     say(
         f"{earlier.name} ({earlier.sha256[:12]}) is in service."
         if earlier
@@ -163,7 +154,7 @@ def verdicts(home: HomePath, verify: Verify = False, json: Json = False) -> None
     """Verify and show the signed log of verdicts, promotions and rollbacks. It is never sent."""
     from ..client.quality_log import open_quality_log
 
-    entries = open_quality_log(_open(home)).verify()
+    entries = open_quality_log(open_registry(home)).verify()
     if json:
         return say_json({"verified": True, "entries": [] if verify else entries})
     outcomes = {"True": "passed", "False": "failed"}
