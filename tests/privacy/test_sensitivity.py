@@ -15,6 +15,7 @@ from epsilo.privacy.clipping import MARGIN
 from epsilo.privacy.gradients import RecordGradients
 from epsilo.privacy.vetting import vet
 from epsilo.records.patients import Grouping
+from epsilo.study import plugins
 from epsilo.study.errors import EpsiloError
 
 from builders import (
@@ -49,7 +50,14 @@ MIXED = {
 
 
 ABSTAINING = {f"{kind} abstaining": MODELS[kind] for kind in ("linear", "mtcnn", "head")}
-WORLDS = MODELS | MIXED | ABSTAINING
+
+
+def mean_of_words(vocabulary):
+    return nn.Sequential(nn.EmbeddingBag(vocabulary, 8), nn.Linear(8, 8), nn.ReLU(inplace=True))
+
+
+PLUGIN = {"kind": "plugin", "name": plugins.register(mean_of_words), "words": 150}
+WORLDS = MODELS | MIXED | ABSTAINING | {"plugin": PLUGIN}
 
 
 @pytest.fixture(scope="module", params=[(m, d) for m in WORLDS for d in DEVICES], ids="-".join)
