@@ -23,7 +23,7 @@ _ARRIVAL = 60.0  # seconds
 def studies(home: HomePath, json: Json = False) -> None:
     """List the studies that have been proposed here."""
     from ..client.home import RegistryHome
-    from ..client.studies import list_studies
+    from ..client.listing import list_studies
 
     rows = list_studies(RegistryHome(home))
     if json:

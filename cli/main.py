@@ -1,9 +1,10 @@
 """The `epsilo` command."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -31,6 +32,8 @@ app.add_typer(registry.app, name="registry")
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(version("epsilo"))
         raise typer.Exit
 
@@ -55,3 +58,10 @@ def main(arguments: list[str] | None = None) -> None:
     except EpsiloError as error:
         print(printable(str(error)), file=sys.stderr)
         sys.exit(2)
+
+
+def start() -> None:
+    """Be the process. Collecting among the libraries' objects would add a second to each run."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
+    main()

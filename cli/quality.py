@@ -178,7 +178,7 @@ def recalibrate(
 ) -> None:
     """Set confidences and thresholds on your own records. It costs nothing, and stays here."""
     from ..evaluation import measurement
-    from ..records.writing import require_unused
+    from ..records.drafts import require_unused
 
     require_unused(out)
     opened, wanted = (

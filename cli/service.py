@@ -37,7 +37,7 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Code each report with a trained model, and say which codes need review."""
-    from ..records.writing import require_unused
+    from ..records.drafts import require_unused
 
     for path in () if overwrite else filter(None, (out, explain)):
         require_unused(path)
@@ -73,7 +73,7 @@ def adapt(
 ) -> None:
     """Fit a shared model to your own labelled records. It costs no budget, and must stay here."""
     from ..client import adaptation
-    from ..records.writing import require_unused
+    from ..records.drafts import require_unused
 
     require_unused(out)
     with open_source(records, mapping, linkage) as source:

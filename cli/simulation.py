@@ -245,7 +245,7 @@ def synth(
     overwrite: Overwrite = False,
 ) -> None:
     """Generate pathology reports of invented patients."""
-    from ..records.writing import require_unused
+    from ..records.drafts import require_unused
     from ..simulation.synthetic import write_reports, write_study
 
     for path in (None if overwrite else out), study:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..protocol.home import operator
-from ..records.writing import replacing
+from ..records.drafts import replacing
 from ..study.errors import EpsiloError, suggest
 from .home import RegistryHome
 from .quality_log import open_quality_log

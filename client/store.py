@@ -14,6 +14,7 @@ from typing import Literal
 
 import polars as pl
 
+from ..records.drafts import replacing, scratch_folder
 from ..records.identifiers import normalise, stems
 from ..records.intake import MARKS, PART, PATIENT, Intake
 from ..records.mapping import Mapping
@@ -21,12 +22,13 @@ from ..records.naaccr import STAND_INS
 from ..records.reading import Reading, group_records
 from ..records.sources import DISPLACED, Files, Source, as_source
 from ..records.threads import map_ahead
-from ..records.writing import replacing, scratch_folder
 from ..study.errors import EpsiloError
+from ..study.fields import Cohort, Name
 from ..study.frozen import Frozen
+from ..study.kinds import Column
 from ..study.names import column_key
 from ..study.pieces import Rejection
-from ..study.schema import Cohort, Column, Name, StudyFile
+from ..study.schema import StudyFile
 from ..study.validation import validate
 from .cohorts import assign_cohorts
 from .home import RegistryHome

@@ -58,16 +58,6 @@ class Review:
     unpinned: list[str]
 
 
-@dataclass(frozen=True)
-class Listing:
-    """A study's line in a list, for which its proposal need not be read."""
-
-    name: str
-    state: str
-    reason: Refusal | None
-    digest: str
-
-
 def find(home: RegistryHome, digest: str) -> Case | None:
     query = "SELECT state, refusal, snapshot, rehearsed FROM studies WHERE digest = ?"
     if (row := home.database.first(query, digest)) is None:
@@ -89,15 +79,6 @@ def _load_proposal(home: RegistryHome, digest: str) -> Proposal:
 def list_cases(home: RegistryHome) -> list[Case]:
     digests = [row[0] for row in home.database.run("SELECT digest FROM studies ORDER BY rowid")]
     return [case for digest in digests if (case := find(home, digest))]
-
-
-def list_studies(home: RegistryHome) -> list[Listing]:
-    """Return every study, oldest first."""
-    rows = home.database.run("SELECT name, state, refusal, digest FROM studies ORDER BY rowid")
-    return [
-        Listing(name, state, Refusal[refusal] if refusal else None, digest)
-        for name, state, refusal, digest in rows
-    ]
 
 
 def find_named(

@@ -14,10 +14,11 @@ from starlette.responses import Response
 from ..client import studies
 from ..client.enrolment import read_credentials
 from ..client.home import RegistryHome
+from ..client.listing import Listing, list_studies
 from ..client.service import Link
 from ..client.shelf import model_folder
 from ..client.store import missing_columns
-from ..client.studies import Case, Listing
+from ..client.studies import Case
 from ..privacy.charges import state_cost
 from ..privacy.policy import Refusal
 from ..protocol.certificates import load_certificate
@@ -163,7 +164,7 @@ class RegistryConsole:
         yield gauge("releases", "Releases that have left.", home.log.count("released"))
         yield gauge("epsilon_limit", "The policy's limit.", budget.epsilon_limit)
         yield gauges("epsilon_spent", "What each cohort has spent.", "cohort", budget.cohorts)
-        yield count_studies((study.state for study in studies.list_studies(home)), _STATES)
+        yield count_studies((study.state for study in list_studies(home)), _STATES)
         if expires := self._find_expiry():
             yield gauge("expiry_timestamp_seconds", "When the certificate ends.", expires)
 
@@ -177,11 +178,11 @@ class RegistryConsole:
                 log.count("released", proposal=study.digest),
                 ledger.has_begun(study.digest),
             )
-            for study in reversed(studies.list_studies(self.home))
+            for study in reversed(list_studies(self.home))
         ]
 
     def _name_studies(self) -> dict[str, str]:
-        return {study.digest: study.name for study in studies.list_studies(self.home)}
+        return {study.digest: study.name for study in list_studies(self.home)}
 
     def _find(self, visit: Visit) -> Case:
         if (case := studies.find(self.home, visit.given["digest"])) is None:

@@ -32,7 +32,6 @@ def serving(side: Side, address: str | None = None, *, url: str | None = None) -
         yield address
         return
     origins = Origins.behind(url)
-    side.home.log.index()
     config = uvicorn.Config(
         build_app(side, origins),
         loop="asyncio",

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import tomli_w
 
-from ..records.writing import scratch_folder
+from ..records.drafts import scratch_folder
 from ..server.home import CoordinatorHome
 from ..server.studies import list_studies, model_folder
 from ..study.errors import EpsiloError, suggest

@@ -16,10 +16,10 @@ import torch
 
 from ..models.corpus import Corpus
 from ..models.saved import Model
+from ..records.drafts import replacing
 from ..records.masking import normalise_texts
 from ..records.sources import Progress
 from ..records.words import hash_words
-from ..records.writing import replacing
 from .intervals import Numbers
 
 EXPLAINED = 100

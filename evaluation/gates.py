@@ -9,8 +9,8 @@ from scipy.special import ndtri
 
 from ..models.saved import Model
 from ..records.sources import Files
+from ..study.data import Data
 from ..study.errors import EpsiloError, suggest
-from ..study.schema import Data
 from .cases import Cases
 from .fitness import check_fitness
 from .outcomes import EVERYONE, Metric, Outcomes, Rows

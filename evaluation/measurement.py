@@ -15,7 +15,8 @@ from ..models.tabulation import Tabulation
 from ..records.patients import INAPPLICABLE, UNREADABLE, Indices, Patients
 from ..records.sources import Files
 from ..study.kinds import FEW_CODES
-from ..study.schema import Abstention, Task
+from ..study.schema import Abstention
+from ..study.tasks import Task
 from ..study.validation import validate
 from .assessment import CALIBRATION_GROUPS, assess, trace_curve
 from .cases import Cases

@@ -15,6 +15,7 @@ from ..models.linear import LinearCoder
 from ..models.quality import NOT_ASSESSED
 from ..models.saved import Model
 from ..models.tabulation import Tabulation
+from ..records.drafts import scratch_folder
 from ..records.filling import describe_tumors, fill_items
 from ..records.intake import FILE, ROW
 from ..records.mapping import Mapping
@@ -22,7 +23,7 @@ from ..records.patients import INAPPLICABLE, Indices
 from ..records.sources import Files, Source, as_source
 from ..records.threads import map_ahead
 from ..records.unlabelled import Unlabelled, list_required, read_unlabelled
-from ..records.writing import require_table_name, scratch_folder, write_table
+from ..records.writing import require_table_name, write_table
 from ..study.errors import EpsiloError
 from ..study.files import format_suffix
 from ..study.names import column_key

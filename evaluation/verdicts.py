@@ -9,8 +9,10 @@ from pydantic import Field, model_validator
 from ..models.quality import Share
 from ..models.saved import Model
 from ..study.errors import EpsiloError
+from ..study.fields import Name
 from ..study.frozen import Frozen
-from ..study.schema import Code, Column, Name
+from ..study.kinds import Column
+from ..study.tasks import Code
 from ..study.toml_files import read_toml
 from ..study.validation import validate
 from .outcomes import Metric

@@ -18,7 +18,8 @@ from ..records.words import BUCKETS
 from ..study.coders import Transformer
 from ..study.frozen import Frozen
 from ..study.kinds import FEW_CODES
-from ..study.schema import MAX_CODES, Study
+from ..study.schema import Study
+from ..study.tasks import MAX_CODES
 from .glossary import Glossary, read_glossaries
 
 MAX_WORD_WEIGHTS = 2**27

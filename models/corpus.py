@@ -10,11 +10,11 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from ..records.drafts import replacing
 from ..records.inputs import EVENTS
 from ..records.patients import Indices, Patients, flatten_lists
 from ..records.texts import Texts
 from ..records.words import Bags, Tokens, bag_words, hash_words
-from ..records.writing import replacing
 from ..study.schema import Study
 from .glossary import Matches, read_matcher
 from .subwords import cut_subwords

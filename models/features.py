@@ -15,8 +15,9 @@ from scipy.sparse import csr_array, hstack
 from ..records.cells import Numbers
 from ..records.patients import Indices
 from ..study.coders import Linear
+from ..study.data import Data
 from ..study.names import column_key
-from ..study.schema import Data, Study
+from ..study.schema import Study
 from .bags import describe_bag, normalise_bag, stress_words
 from .blueprint import Blueprint
 from .corpus import Corpus

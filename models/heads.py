@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ..records.cells import Numbers
 from ..records.patients import Indices, Patients, flatten_lists
 from ..study.kinds import list_ancestors
-from ..study.schema import Study, Task
+from ..study.schema import Study
+from ..study.tasks import Task
 from .blueprint import Blueprint
 from .scores import Loss, Scores
 

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import safetensors.torch
 from safetensors import SafetensorError
 
-from ..records.writing import replacing, require_unused
+from ..records.drafts import replacing, require_unused
 from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
 from ..study.provenance import Provenance

@@ -16,7 +16,8 @@ from torch import nn
 
 from ..records.cells import Numbers
 from ..records.patients import Indices
-from ..study.schema import Study, Task
+from ..study.schema import Study
+from ..study.tasks import Task
 from .blueprint import Blueprint
 from .corpus import Corpus
 from .scores import Scores

@@ -1,21 +1,23 @@
-"""What a plan costs. Every figure here errs toward the larger epsilon."""
+"""What a plan costs. Every figure here errs toward the larger epsilon.
+
+dp-accounting takes a second to load, so it is imported where it is used.
+"""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, get_epsilon_gaussian
-from dp_accounting.pld import privacy_loss_distribution as pld
-from dp_accounting.rdp import RdpAccountant
-
+from ..study.fields import Delta
 from ..study.guarantee import Guarantee
 from ..study.provenance import Provenance, Released
-from ..study.schema import Delta
 from ..study.validation import validate
 from .plan import Event, Plan
+
+if TYPE_CHECKING:
+    from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 
 _ROOT_FINDING_ERROR = 1e-9
 _RDP_ORDERS = (2, 3, 4, 8, 16, 32, 64, 256)
@@ -83,6 +85,8 @@ def gaussian_epsilon(mu: float, *, delta: float) -> float:
         return 0.0
     if math.isinf(mu) or delta <= 0:
         return math.inf
+    from dp_accounting import get_epsilon_gaussian
+
     return float(get_epsilon_gaussian(1 / mu, delta)) + _ROOT_FINDING_ERROR
 
 
@@ -100,8 +104,10 @@ def _is_plain(event: Event) -> bool:
     return event.distribution == "gaussian" and event.sampling_rate == 1
 
 
-def privacy_loss(exposure: Exposure, *, delta: float) -> pld.PrivacyLossDistribution:
+def privacy_loss(exposure: Exposure, *, delta: float) -> "PrivacyLossDistribution":
     """Return the pessimistic loss distribution."""
+    from dp_accounting.pld import privacy_loss_distribution as pld
+
     sampled = [(m, copies) for m, copies in exposure if not _is_plain(m)]
     if mu := exact_mu([(m, copies) for m, copies in exposure if _is_plain(m)]):
         sampled.append((Event.model_construct(noise_multiplier=1 / mu), 1))
@@ -120,7 +126,9 @@ def _compose(exposure: Exposure, *, delta: float) -> float:
     return float(privacy_loss(exposure, delta=delta).get_epsilon_for_delta(delta))
 
 
-def _step(mechanism: Event, copies: int, interval: float) -> pld.PrivacyLossDistribution:
+def _step(mechanism: Event, copies: int, interval: float) -> "PrivacyLossDistribution":
+    from dp_accounting.pld import privacy_loss_distribution as pld
+
     sigma, q = mechanism.noise_multiplier, mechanism.sampling_rate
     if mechanism.distribution == "laplace":
         return pld.from_laplace_mechanism(
@@ -140,6 +148,9 @@ def _step(mechanism: Event, copies: int, interval: float) -> pld.PrivacyLossDist
 
 def _choose_interval(mechanisms: Sequence[Event], delta: float, copies: int) -> float:
     """Return a grid for the privacy loss that keeps its arrays short. Any grid is sound."""
+    from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+    from dp_accounting.rdp import RdpAccountant
+
     rough = RdpAccountant(_RDP_ORDERS)
     for m in mechanisms:
         step = PoissonSampledDpEvent(m.sampling_rate, GaussianDpEvent(m.noise_multiplier))

@@ -9,12 +9,9 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-from scipy.special import log_ndtr, ndtr
-
+from ..study.fields import Delta
 from ..study.frozen import Frozen
 from ..study.guarantee import format_epsilon
-from ..study.schema import Delta
 from ..study.validation import validate
 from .accounting import Exposure, exact_mu, gaussian_epsilon, plan_epsilon, privacy_loss
 from .plan import Plan
@@ -73,6 +70,9 @@ def charge_plan(plan: Plan, *, delta: float) -> Charge:
 
 def _charge(exposure: Exposure, slack: float) -> Charge:
     """Find the least μ with δ(ε) ≤ slack + (1 − slack) δ_μ(ε) for every ε ≥ 0."""
+    import numpy as np
+    from scipy.special import log_ndtr, ndtr
+
     if (mu := exact_mu(exposure)) is not None:
         return Charge(mu**2)
     loss = privacy_loss(exposure, delta=slack)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from ..study.fields import MAX_STEPS, Bits, Bound, Delta, HeldBack, Noise, SamplingRate
 from ..study.frozen import Frozen
-from ..study.schema import MAX_STEPS, Bits, Bound, Delta, HeldBack, Noise, SamplingRate
 
 Statistic = Literal[
     "patients", "labels", "words", "events", "means", "tables", "gradients", "retained", "quality"

@@ -4,8 +4,8 @@ from enum import StrEnum
 
 from pydantic import Field
 
+from ..study.fields import Delta, Name
 from ..study.frozen import Frozen
-from ..study.schema import Delta, Name
 from .charges import Charge, charge_plan
 from .plan import Plan
 

@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
@@ -42,6 +41,8 @@ class Stream:
 
     def normals(self, count: int) -> NDArray[np.float64]:
         """Return standard normals, through the inverse of their distribution function."""
+        import torch  # slow to load, and those who only make keys have no use for it
+
         uniform = self._signed_uniforms(count)
         tails = np.flatnonzero(np.abs(uniform) > 1 - _TAIL)
         normals = torch.from_numpy(uniform).erfinv_().mul_(math.sqrt(2)).numpy()

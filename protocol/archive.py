@@ -13,7 +13,7 @@ from typing import IO, Annotated, TypeVar
 
 from pydantic import AfterValidator, AwareDatetime
 
-from ..records.writing import replacing, require_unused, scratch_folder
+from ..records.drafts import replacing, require_unused, scratch_folder
 from ..study.errors import EpsiloError
 from ..study.files import open_stored
 from ..study.frozen import Frozen

@@ -37,6 +37,10 @@ Address = Annotated[
 RegistryName = Annotated[str, StringConstraints(pattern=r"^\w([\w .-]*[\w.])?$", max_length=60)]
 
 
+class Denied(Exception):
+    """The caller is turned away for good, with this message."""
+
+
 class Credentials(Frozen):
     """All that is needed to reach a coordinator. An invitation is one that can only enrol."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from ..privacy.database import Database
-from ..records.writing import replacing
+from ..records.drafts import replacing
 from ..study.errors import EpsiloError
 from . import log
 from .identity import Identity

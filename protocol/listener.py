@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from cryptography import x509
 
 from ..study.errors import EpsiloError
-from ..study.schema import MAX_REGISTRIES
-from .certificates import Application, Authority, new_key
+from ..study.fields import MAX_REGISTRIES
+from .certificates import Application, Authority, Denied, new_key
 from .flower import Message
 from .frames import (
     MAX_COUNTS,
@@ -34,10 +34,6 @@ MAX_CALLS_A_MINUTE = 120
 
 _MAX_CALLS_AT_ONCE = 2 * MAX_REGISTRIES
 _APPLICATION_WAIT = 10  # seconds
-
-
-class Denied(Exception):
-    """The caller is turned away for good, with this message."""
 
 
 class Doorkeeper(Protocol):

@@ -21,15 +21,12 @@ _EVENT, _PROPOSAL, _STATISTIC = (
     f"iif(json_valid(entry), json_extract(entry, '$.{path}'), NULL)"
     for path in ("event", "details.proposal", "details.statistic")
 )
-_INDEXES = (
-    f"CREATE INDEX IF NOT EXISTS log_by_event ON log ({_EVENT});",
-    f"CREATE INDEX IF NOT EXISTS log_by_study ON log ({_EVENT}, {_PROPOSAL});",
-    f"CREATE INDEX IF NOT EXISTS log_by_statistic ON log ({_EVENT}, {_PROPOSAL}, {_STATISTIC});",
-)
-
-SCHEMA = """
+SCHEMA = f"""
 CREATE TABLE log (sequence INTEGER PRIMARY KEY, entry TEXT NOT NULL, signature TEXT NOT NULL);
-""" + "".join(_INDEXES)
+CREATE INDEX log_by_event ON log ({_EVENT});
+CREATE INDEX log_by_study ON log ({_EVENT}, {_PROPOSAL});
+CREATE INDEX log_by_statistic ON log ({_EVENT}, {_PROPOSAL}, {_STATISTIC});
+"""
 
 _BEFORE_THE_FIRST = "0" * 64
 _BATCH = 1000  # entries
@@ -119,11 +116,6 @@ class Log:
         while rows := self.database.run(query, last, _BATCH):
             yield from ((sequence, text, signature) for sequence, text, signature in rows)
             last = rows[-1]["sequence"]
-
-    def index(self) -> None:
-        """Add the indexes, if the log was begun without them. They change only its speed."""
-        for statement in _INDEXES:
-            self.database.run(statement)
 
     def events(self) -> list[str]:
         """Return the kinds of event that have been logged."""

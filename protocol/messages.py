@@ -10,8 +10,9 @@ from pydantic import Field, model_validator
 
 from ..privacy.plan import Plan, Statistic
 from ..privacy.policy import Refusal
+from ..study.fields import MAX_REGISTRIES, Name
 from ..study.frozen import Frozen
-from ..study.schema import MAX_REGISTRIES, Name, Study
+from ..study.schema import Study
 from .flower import Array, ArrayRecord, ConfigRecord, RecordDict
 from .identity import Digest, Identity, Label, Member, Signature, digest
 

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..records.writing import scratch_folder
+from ..records.drafts import scratch_folder
 from ..study.errors import EpsiloError
 
 IN_CONTAINER = "EPSILO_CONTAINER"

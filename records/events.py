@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from ..study.codes import UnreadableCode, label_key
 from ..study.kinds import Events
-from ..study.schema import StudyFile, Task
+from ..study.schema import StudyFile
+from ..study.tasks import Task
 from .cells import Cells, says_nothing
 from .inputs import EVENTS
 from .intake import PATIENT

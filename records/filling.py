@@ -14,9 +14,9 @@ import polars as pl
 from ..study.errors import EpsiloError
 from ..study.names import column_key
 from ..study.schema import StudyFile
+from .drafts import replacing
 from .mapping import Mapping
 from .naaccr import Element, item_key, name_tag, read_value, select, walk
-from .writing import replacing
 
 _ITEMS = {
     "icd-o-3-subsite": "primarySite",

@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 from ..study.codes import BUILT_IN, UnreadableCode
-from ..study.schema import Ages, Sites, Years
+from ..study.filters import Ages, Sites, Years
 from .masking import MONTH
 
 _OLDEST = 130  # NAACCR writes 999 for an unknown age

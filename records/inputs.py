@@ -7,8 +7,8 @@ A numeric column holds its values and a categorical one the positions of its lev
 import numpy as np
 import polars as pl
 
+from ..study.data import Data
 from ..study.names import column_key
-from ..study.schema import Data
 from .cells import Cells
 from .identifiers import normalise, trim_zeros
 from .intake import PATIENT

@@ -11,9 +11,10 @@ from ..study.codes import recoder
 from ..study.errors import EpsiloError
 from ..study.files import name_place
 from ..study.frozen import Frozen
+from ..study.kinds import Column
 from ..study.names import column_key
-from ..study.schema import Changes, Column
 from ..study.tables import read_table
+from ..study.tasks import Changes
 from ..study.toml_files import read_toml
 from ..study.validation import validate
 

@@ -12,10 +12,11 @@ import polars as pl
 
 from ..study.codes import UnreadableCode
 from ..study.errors import EpsiloError
+from ..study.filters import Ages, Sites, Years
 from ..study.names import column_key
 from ..study.pieces import Rejection
 from ..study.relations import find_screen
-from ..study.schema import Ages, Sites, StudyFile, Years
+from ..study.schema import StudyFile
 from .cells import Cells
 from .events import Histories
 from .filters import meets

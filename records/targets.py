@@ -11,8 +11,10 @@ import numpy as np
 import polars as pl
 
 from ..study.codes import BUILT_IN, UnreadableCode, label_key, recoder
+from ..study.data import Data
 from ..study.kinds import list_ancestors
-from ..study.schema import Data, StudyFile, Task
+from ..study.schema import StudyFile
+from ..study.tasks import Task
 from .cells import Cells, Numbers, says_nothing
 from .patients import MISSING, UNREADABLE, Indices
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from ..study.data import Data
 from ..study.names import column_key
 from ..study.pieces import Rejection
-from ..study.schema import Data
 from .cells import Cells
 from .events import Histories
 from .identifiers import names_nobody, normalise

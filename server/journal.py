@@ -17,7 +17,7 @@ from ..models.inheritance import inherit
 from ..models.saved import Packed, read_packed
 from ..privacy.accounting import state_provenance
 from ..protocol.messages import Proposal, Reply, Request, Round
-from ..records.writing import replacing
+from ..records.drafts import replacing
 from ..study.coders import has_frozen_weights
 from . import studies
 from .descent import Descent

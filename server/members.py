@@ -14,6 +14,7 @@ from pydantic import Field
 from ..protocol.certificates import (
     Application,
     Credentials,
+    Denied,
     RegistryName,
     load_certificate,
     new_key,
@@ -21,11 +22,10 @@ from ..protocol.certificates import (
 )
 from ..protocol.home import operator, write_private
 from ..protocol.identity import Member
-from ..protocol.listener import Denied
-from ..records.writing import require_unused
+from ..records.drafts import require_unused
 from ..study.errors import EpsiloError, suggest
+from ..study.fields import MAX_REGISTRIES
 from ..study.frozen import Frozen
-from ..study.schema import MAX_REGISTRIES
 from ..study.validation import validate
 from .home import CoordinatorHome
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from ..protocol.home import operator
-from ..records.writing import replacing, require_unused
+from ..records.drafts import replacing, require_unused
 from ..study.errors import EpsiloError, suggest
 from .home import CoordinatorHome
 

@@ -33,8 +33,9 @@ from ..protocol.identity import digest
 from ..protocol.messages import Round
 from ..records.patients import Grouping, Indices
 from ..study.errors import EpsiloError
+from ..study.fields import MAX_REGISTRIES
 from ..study.loading import load_study
-from ..study.schema import MAX_REGISTRIES, Study
+from ..study.schema import Study
 from .virtual import engage, seeded_keys
 
 Fault = Literal["noise", "clipping"]

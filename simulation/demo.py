@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 
 from ..client.store import add_records
-from ..records.writing import require_unused, write_table
+from ..records.drafts import require_unused
+from ..records.writing import write_table
 from ..server.studies import Status, wait
 from ..server.submission import submit
 from .loopback import LoopbackFederation

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from ..records.writing import replacing, require_unused
+from ..records.drafts import replacing, require_unused
 from ..study.errors import EpsiloError
 from .outline import FORMAT, Entry, Finished, Outline
 

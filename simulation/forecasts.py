@@ -15,8 +15,9 @@ from pydantic import Field
 from ..privacy.calibration import PATIENTS, calibrate
 from ..privacy.noise import MAX_PATIENTS
 from ..study.errors import EpsiloError, suggest
+from ..study.fields import Epsilon, Noise
 from ..study.frozen import Frozen
-from ..study.schema import Epsilon, Noise, Privacy, Training
+from ..study.schema import Privacy, Training
 from ..study.validation import validate
 from .curves import Curve, Numbers
 from .outline import Variant, label_settings

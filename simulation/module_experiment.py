@@ -24,8 +24,8 @@ from ..privacy.gradients import Backward, Examples, Loss, RecordGradients, colla
 from ..privacy.plan import Plan, Statistic
 from ..privacy.randomness import Keys
 from ..privacy.vetting import vet
+from ..records.drafts import replacing
 from ..records.patients import Grouping, Indices
-from ..records.writing import replacing
 from ..study.schema import Privacy, Training
 from .dealing import Dealt
 from .experiment import Memo

@@ -19,8 +19,9 @@ from ..privacy.calibration import PATIENTS, calibrate
 from ..privacy.gradients import Loss
 from ..records.patients import Grouping, Indices
 from ..study.errors import EpsiloError
+from ..study.fields import MAX_REGISTRIES
 from ..study.frozen import Frozen
-from ..study.schema import MAX_REGISTRIES, Privacy, Training
+from ..study.schema import Privacy, Training
 from ..study.validation import validate
 from .dealing import deal_by_name
 from .experiment import fingerprint

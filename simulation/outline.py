@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import StringConstraints
 
+from ..study.fields import Noise
 from ..study.frozen import Frozen
 from ..study.guarantee import Guarantee
-from ..study.schema import Abstention, Noise
+from ..study.schema import Abstention
 from .scenarios import Scenario
 
 FORMAT = 1

@@ -10,7 +10,8 @@ import jinja2
 import polars as pl
 from matplotlib.figure import Figure
 
-from ..records.writing import replacing, write_table
+from ..records.drafts import replacing
+from ..records.writing import write_table
 from ..study.errors import EpsiloError
 from ..study.guarantee import WHO_ADDS_NOISE, format_epsilon
 from . import tables

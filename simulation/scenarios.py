@@ -10,8 +10,8 @@ from pydantic import AfterValidator, Field
 
 from ..records.patients import Grouping, Indices
 from ..study.errors import EpsiloError
+from ..study.fields import MAX_REGISTRIES
 from ..study.frozen import Frozen
-from ..study.schema import MAX_REGISTRIES
 from .dealing import Dealt, deal_by_label, deal_by_size, deal_evenly, thin
 
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self, TypedDict, TypeVar
 from pydantic import BeforeValidator, Field, model_validator
 
 from ..study import plugins
+from ..study.fields import Noise
 from ..study.frozen import Frozen
-from ..study.schema import Noise
 from ..study.validation import validate
 from .folder import require_free
 from .scenarios import DropOuts, Fault, Registries, Share, Split

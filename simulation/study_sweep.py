@@ -17,10 +17,11 @@ from ..records.patients import Indices, Patients
 from ..records.reading import read_records, refuse_unlabelled
 from ..records.sources import Files, Source, as_source
 from ..study.errors import EpsiloError, suggest
+from ..study.fields import MAX_REGISTRIES
 from ..study.files import open_stored
 from ..study.loading import load_study
 from ..study.names import column_key
-from ..study.schema import MAX_REGISTRIES, Study
+from ..study.schema import Study
 from .dealing import Dealt, deal_by_name
 from .experiment import Memo, fingerprint
 from .outline import Recipe

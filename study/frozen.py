@@ -8,18 +8,23 @@ from pydantic_core import PydanticCustomError
 from .errors import suggest
 
 
+def refuse_key(key: str, message: str) -> PydanticCustomError:
+    return PydanticCustomError("bad_key", "{message}", {"key": key, "message": message})
+
+
 class Frozen(BaseModel):
     """An immutable model of something from outside, which takes no key it does not know."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", ser_json_inf_nan="strings", defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                context = {"key": key, "remedy": suggest(key, cls.model_fields)}
-                raise PydanticCustomError("bad_key", "Unknown key. {remedy}", context)
+                raise refuse_key(key, f"Unknown key. {suggest(key, cls.model_fields)}")
             if type(given[key]) is bool and cls.model_fields[key].annotation is not bool:
-                raise PydanticCustomError("bad_key", "This is not true or false.", {"key": key})
+                raise refuse_key(key, "This is not true or false.")
         return given

@@ -2,8 +2,8 @@
 
 import math
 
+from .fields import Noise
 from .frozen import Frozen
-from .schema import Noise
 
 WHO_ADDS_NOISE: dict[Noise, str] = {
     "shared": "Each registry adds a share of the noise, and the coordinator may see only the sum.",

@@ -1,270 +1,42 @@
 """The study file as pydantic models. A study is data, never code."""
 
 import math
-from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
     Field,
-    StringConstraints,
     field_validator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
 
 from .coders import Attachments, Linear, Model, Network, Options
-from .codes import BUILT_IN, CodeList, UnreadableCode, code_key, label_key, list_labels
 from .combinations import check_combination, fill_defaults
+from .data import Data
 from .errors import suggest
-from .frozen import Frozen
-from .kinds import KEYS, Bounds, Cases, Column, Events, Family, Grid, Kind, list_ancestors
+from .fields import (
+    MAX_STEPS,
+    Bits,
+    Bound,
+    Delta,
+    Epsilon,
+    HeldBack,
+    Name,
+    Noise,
+    Overlap,
+    Remark,
+    SamplingRate,
+    Target,
+)
+from .filters import Filter
+from .frozen import Frozen, refuse_key
+from .kinds import Family
 from .names import column_key
+from .tasks import Task
 
-Noise = Literal["shared", "local", "central"]
-Name = Annotated[str, StringConstraints(pattern=r"^\w[\w .-]*$", max_length=100)]
-Cohort = Annotated[Name, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
-Remark = Annotated[str | None, Field(max_length=5000)]
-Epsilon = Annotated[float, Field(ge=0.01)]
-Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
-SamplingRate = Annotated[float, Field(ge=1e-6, le=1)]
-Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
-Overlap = Annotated[int, Field(ge=1, le=5)]
-HeldBack = Annotated[float, Field(ge=0, le=1)]
-Bits = Literal[8, 16]
-Target = Annotated[float, Field(ge=0.5, lt=1)]
-
-MAX_CODES = 20_000
-MAX_STEPS = 1_000_000
-MAX_REGISTRIES = 200
 OWN_STRATEGY = "nesterov"
 
-_HOW_MANY = f"List from 2 to {MAX_CODES:,} labels, none of them blank"
 _OUTPUTS = "_confidence", "_status", "_runners_up"
 _KEPT_NAMES = "all tasks", "record", "record_confidence", "record_status", "model_sha256"
-
-
-def _check_changes(changes: dict[str, str]) -> dict[str, str]:
-    first: dict[str, str] = {}
-    for old, new in changes.items():
-        if code_key(changes[rival := first.setdefault(code_key(old), old)]) != code_key(new):
-            raise ValueError(f"{rival!r} and {old!r} are one code, but become two. Remove one")
-    return changes
-
-
-def _check_codes(codes: Any) -> Any:
-    if isinstance(codes, str):
-        if codes not in BUILT_IN:
-            raise ValueError(f"No built-in list has this name. {suggest(codes, BUILT_IN)}")
-        return codes
-    if not isinstance(codes, list | tuple) or any(type(c) not in (str, int) for c in codes):
-        raise ValueError("Give a built-in list's name, or a list of texts or whole numbers")
-    labels = tuple(str(code).strip() for code in codes)
-    if not 1 <= len(labels) <= MAX_CODES or not all(labels):
-        raise ValueError(_HOW_MANY)
-    if len({label_key(label) for label in labels}) < len(labels):
-        raise ValueError("Two labels are the same but for case or spacing. Remove one")
-    return labels
-
-
-def _list_codes(codes: str | tuple[str, ...]) -> CodeList:
-    return BUILT_IN[codes] if isinstance(codes, str) else list_labels(codes)
-
-
-def _refuse_key(key: str, message: str) -> PydanticCustomError:
-    return PydanticCustomError("bad_key", "{message}", {"key": key, "message": message})
-
-
-Codes = Annotated[str | tuple[str, ...], BeforeValidator(_check_codes)]
-"""The name of a built-in list, or the labels themselves."""
-Code = Annotated[str, BeforeValidator(lambda code: str(code) if type(code) is int else code)]
-Changes = Annotated[dict[str, Code], Field(max_length=MAX_CODES), AfterValidator(_check_changes)]
-
-
-class _Range(Frozen):
-    min: int = Field(default=0, ge=0, le=9999)
-    max: int = Field(default=9999, ge=0, le=9999)
-
-    @model_validator(mode="after")
-    def _check_order(self) -> Self:
-        if self.min > self.max:
-            raise ValueError("min is above max, so no record would be used. Swap them")
-        return self
-
-    def __str__(self) -> str:
-        return f"{self.min} to {self.max}" if self.max < 9999 else f"{self.min} or more"
-
-
-class Years(_Range):
-    column: Column = "date"
-
-
-class Ages(_Range):
-    column: Column = "age"
-
-
-class Sites(Frozen):
-    codes: tuple[str, ...] = Field(min_length=1, max_length=400)
-    """Sites, or single subsites."""
-    column: Column = "site"
-
-    @field_validator("codes")
-    @classmethod
-    def _spell(cls, codes: tuple[str, ...]) -> tuple[str, ...]:
-        for code in codes:
-            try:
-                if BUILT_IN["icd-o-3-site"].read(code) is None:
-                    raise UnreadableCode("is blank")
-            except UnreadableCode as error:
-                raise ValueError(f"{code[:40]!r} {error}") from None
-        return tuple(map(code_key, codes))
-
-    def __str__(self) -> str:
-        return ", ".join(self.codes)
-
-
-class Filter(Frozen):
-    """A record is used only if it meets every condition."""
-
-    year: Years | None = None
-    age: Ages | None = None
-    site: Sites | None = None
-
-    @property
-    def conditions(self) -> list[Years | Ages | Sites]:
-        return [condition for condition in (self.year, self.age, self.site) if condition]
-
-    def __str__(self) -> str:
-        return "; ".join(f"{name} {condition}" for name, condition in self if condition)
-
-
-class Data(Frozen):
-    dataset: Name
-    patient: Column = "patient_id"
-    text: Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)] = "text"
-    """Blank if no text is read, which is the default where there are other inputs."""
-    numeric: dict[Column, Bounds] = Field(default={}, max_length=1000)
-    categorical: dict[Column, Codes] = Field(default={}, max_length=1000)
-    events: Events | None = None
-    cases: Cases | None = None
-    cohorts: tuple[Cohort, ...] | None = Field(default=None, min_length=1, max_length=1000)
-    """By default, all that a registry has when it approves."""
-    filter: Filter = Filter()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_to_no_text(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.keys() & {"numeric", "categorical", "events"}:
-            return {"text": ""} | given
-        return given
-
-    @cached_property
-    def levels(self) -> dict[str, CodeList]:
-        return {name: _list_codes(codes) for name, codes in self.categorical.items()}
-
-    @property
-    def table(self) -> list[str]:
-        return [*self.numeric, *self.categorical]
-
-    @property
-    def is_text_only(self) -> bool:
-        return bool(self.text) and not (self.table or self.events)
-
-    @property
-    def inputs(self) -> list[str]:
-        """The columns that a prediction needs."""
-        further = (own.columns for own in (self.events, self.cases) if own)
-        return [*filter(None, [self.text]), *self.table, *(c for own in further for c in own)]
-
-
-class Task(Frozen):
-    kind: Kind = "class"
-    codes: Codes | None = None
-    edition: str | None = None
-    column: Column | None = None
-    descriptions: str | None = None
-    recode: Changes = {}
-    """Codes of another edition, and what each became."""
-    screen: Code | None = None
-    """Makes this the screening task: the others apply only to records with this label."""
-
-    parents: dict[str, Code] = Field(default={}, max_length=MAX_CODES)
-    within: int | None = Field(default=None, ge=1, le=100_000)
-    """The labels are the events of so many days after the inputs end."""
-    threshold: float = Field(default=0.3, ge=0.001, le=0.999)
-    """The least chance at which a code is given."""
-    time: Column | None = None
-    event: Column | None = None
-    intervals: Grid = ()
-    by: tuple[Column, ...] = Field(default=(), max_length=8)
-
-    @model_validator(mode="after")
-    def _check_kind(self) -> Self:
-        required, optional = KEYS[self.kind]
-        for key, field in type(self).model_fields.items():
-            is_given = getattr(self, key) != field.default
-            if is_given and key not in ("kind", *required, *optional):
-                kinds = " or ".join(repr(k) for k, own in KEYS.items() if key in sum(own, ()))
-                raise _refuse_key(key, f"This is for a task whose kind is {kinds}. Remove it")
-        for key in required:
-            if not getattr(self, key):
-                raise _refuse_key(key, "This key is required. Add it")
-        if self.kind == "class" and len(self.code_list.codes) < 2:
-            raise _refuse_key("codes", _HOW_MANY)
-        if self.within and self.column:
-            raise _refuse_key("column", "With within, the labels are events. Remove this key")
-        return self
-
-    @model_validator(mode="after")
-    def _check_labels(self) -> Self:
-        for code in (*self.parents, *self.parents.values()):
-            if code not in self.code_list.positions:
-                raise _refuse_key("parents", f"{code[:40]!r} is not among the codes. Add it")
-            list_ancestors(code, self.parents)
-        if self.kind == "labels":
-            for code in self.code_list.codes:
-                if ";" in code or "|" in code:
-                    raise _refuse_key("codes", f"{code[:40]!r} holds a separator. Rename it")
-        return self
-
-    @model_validator(mode="after")
-    def _check_edition(self) -> Self:
-        if self.edition not in (None, known := self.code_list.edition):
-            remedy = f"The built-in one is {known!r}" if known else "Only built-in lists have one"
-            raise ValueError(f"Unknown edition {self.edition!r}. {remedy}")
-        return self
-
-    @model_validator(mode="after")
-    def _check_recode(self) -> Self:
-        for new in self.recode.values():
-            try:
-                self.code_list.read(new)
-            except UnreadableCode as error:
-                raise ValueError(f"In recode, {new[:40]!r} {error}") from None
-        return self
-
-    @model_validator(mode="after")
-    def _check_screen(self) -> Self:
-        try:
-            if self.screen is not None and self.code_list.read(self.screen) is None:
-                raise UnreadableCode("is blank")
-        except UnreadableCode as error:
-            raise ValueError(f"screen, {self.screen!r:.40}, {error}") from None
-        return self
-
-    @cached_property
-    def code_list(self) -> CodeList:
-        return _list_codes(self.codes or ())
-
-    @property
-    def family(self) -> Family:
-        return "counts" if self.kind in ("incidence", "kaplan-meier") else self.kind
-
-    @property
-    def exits(self) -> int:
-        """The ways for follow-up to end: censored or not in each interval, or after the last."""
-        return 2 * len(self.intervals) - 1 if self.intervals else 1
 
 
 class Training(Frozen):
@@ -387,7 +159,7 @@ class StudyFile(Frozen):
             raise ValueError("Two tasks have a screen key. Keep one")
         trains = self.training.rounds or self.family == "counts"
         if not (trains or self.training.held_back):
-            raise _refuse_key(
+            raise refuse_key(
                 "training", "With no rounds and nobody held back, there is nothing to do"
             )
         if not trains and self.model.start is None:

@@ -1,6 +1,7 @@
 """What a study makes, in a few words."""
 
-from .schema import StudyFile, Task
+from .schema import StudyFile
+from .tasks import Task
 
 
 def describe_study(study: StudyFile) -> str:

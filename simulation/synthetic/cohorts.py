@@ -10,7 +10,8 @@ import numpy as np
 import polars as pl
 from scipy.special import expit
 
-from ...records.writing import require_unused, write_table
+from ...records.drafts import require_unused
+from ...records.writing import write_table
 from .reports import generate_reports
 from .vocabulary import SITES, describe_codes
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import polars as pl
 
-from ...records.writing import replacing, require_unused, write_table
+from ...records.drafts import replacing, require_unused
+from ...records.writing import write_table
 from .reports import BATCH_PATIENTS, generate_batches
 from .vocabulary import describe_codes
 

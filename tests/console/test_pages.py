@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from epsilo.client import studies
+from epsilo.client.listing import list_studies
 from epsilo.console.outlook import estimate_pace
 from epsilo.models.quality import Assessment, Estimate, Figures, Point, Reliability
 from epsilo.protocol.identity import Identity, Member
@@ -181,7 +181,7 @@ def test_metrics_and_health_are_the_same_whatever_the_records(tmp_path):
             seen.append((read_metrics(user), user.get("/health").text))
             released = len(events(home, "released"))
             assert f"{released} releases" in user.read("/releases")
-            assert "Finished" in user.read(f"/studies/{studies.list_studies(home)[0].digest}")
+            assert "Finished" in user.read(f"/studies/{list_studies(home)[0].digest}")
     assert seen[0] == seen[1]
     assert seen[0][0]["epsilo_releases",] == released
 
@@ -220,8 +220,6 @@ def test_the_log_is_paged_verified_and_downloaded_whole(consortium, monkeypatch)
     with hub.database.transaction():
         for number in range(60):
             hub.log.append("reply", registry=f"r{number}x")
-    for index in "event", "study", "statistic":  # as in a home that an earlier version made
-        hub.database.run(f"DROP INDEX log_by_{index}")
     with signed_in(hub) as user:
         assert "r59x" not in user.read("/log")
         first = user.get("/log?show=all&before=nonsense")
@@ -236,4 +234,3 @@ def test_the_log_is_paged_verified_and_downloaded_whole(consortium, monkeypatch)
         assert f"intact: {len(lines)} signed entries" in user.act("/log/verify").words
         hub.database.run("UPDATE log SET entry = 'not JSON' WHERE sequence = 30")
         assert "altered at or just before entry 30" in user.act("/log/verify").words
-    assert len(hub.database.run("PRAGMA index_list(log)")) == 3

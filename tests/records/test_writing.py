@@ -4,7 +4,8 @@ import openpyxl
 import polars as pl
 import pytest
 
-from epsilo.records.writing import replacing, require_unused, write_table
+from epsilo.records.drafts import replacing, require_unused
+from epsilo.records.writing import write_table
 from epsilo.study.errors import EpsiloError
 from epsilo.study.tables import read_table
 

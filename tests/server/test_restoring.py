@@ -4,8 +4,7 @@ import pytest
 
 from epsilo.client import enrolment
 from epsilo.protocol.archive import back_up
-from epsilo.protocol.certificates import Credentials, load_certificate
-from epsilo.protocol.listener import Denied
+from epsilo.protocol.certificates import Credentials, Denied, load_certificate
 from epsilo.server import members
 from epsilo.server.restoring import restore
 from epsilo.server.studies import wait
