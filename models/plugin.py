@@ -47,7 +47,8 @@ class PluginCoder(DeepCoder):
     def _read(self, tokens: Indices) -> Tensor:
         ids = torch.from_numpy(tokens if len(tokens) else np.zeros(1, np.int64))
         with self.mixed_precision():
-            return self.module(ids.to(self.kept_codes.device)[None])[0].float()
+            vectors = self.module(ids.to(self.kept_codes.device)[None])
+        return vectors.reshape(self.heads.in_features).float()  # a wrong shape fails for one record
 
     @torch.no_grad()
     def require_sound(self) -> None:

@@ -91,7 +91,9 @@ class TransformerCoder(DeepCoder):
     @torch.no_grad()
     def require_sound(self) -> None:
         """Raise unless the encoder reads any chunk, and remembers nothing of those that it read."""
-        tokens = np.resize(np.arange(self._vocabulary)[::-1], self.settings.chunk)
+        # Some encoders give padding no position, so it would hide a lack of them.
+        words = np.setdiff1d(np.arange(self._vocabulary), self.encoder.config.pad_token_id or 0)
+        tokens = np.resize(words[::-1], self.settings.chunk)
         room = self._room
         half, whole, half_again, _, whole_again = (
             self.read(tokens[:length]) for length in (room // 2, room, room // 2, 0, room)

@@ -89,6 +89,8 @@ def _read_reports(
             kind = segment.read(4) or segment.read(4, 4)
             key = patient, segment.read(3), kind, segment.read(25).upper()
             results = reports.setdefault(key, (segment, []))[1]
+        elif segment.name in ("ADD", "NTE"):
+            reject(segment, 3 if segment.name == "NTE" else 1, "is no result, so it is not read")
         elif segment.name != "OBX":
             continue
         elif results is None:
@@ -99,6 +101,8 @@ def _read_reports(
             reject(segment, 11, "marks a result as deleted or wrong, so it is not read")
         else:
             results.append(segment)
+            if segment.read(2) in ("TX", "FT") and segment.read(6):
+                reject(segment, 6, "is not read; a field separator in a text must be escaped")
     if not reports:
         reject(header, 10, "is a message with no OBR, so it holds no report")
     laboratory = header.read(4, 2) or header.read(4)

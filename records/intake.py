@@ -85,10 +85,12 @@ class Intake:
         typed, unit = table.columns[self.patient], column_key(self._own_names()[0])
         if (stand_in := STAND_INS.get(unit, "")) in columns and columns[stand_in].equals(typed):
             unit = stand_in
-        record = columns.get_column("record", default=None)
+        if (record := columns.get_column("record", default=None)) is not None:
+            record = normalise(record)
+            record = trim_zeros(record.set(names_nobody(record), ""))
         records = columns.drop(column_key(self.patient)).with_columns(
             normalise(typed).alias(PATIENT),
-            pl.lit("" if record is None else trim_zeros(normalise(record))).alias(RECORD),
+            pl.lit("" if record is None else record).alias(RECORD),
             pl.lit(table.versions, pl.String).alias(VERSION),
             pl.lit(table.name).alias(FILE),
             pl.lit(part, pl.Int64).alias(PART),

@@ -73,8 +73,29 @@ def _parse_regular(block: str, header: Header, delimiter: str) -> pl.DataFrame |
         return None
     cells = pl.DataFrame(parsed)
     firsts = cells.to_series().str.strip_chars('\ufeff"')
-    doubtful = cells.filter(~firsts.str.contains(r"[^\s\x1c-\x1f]") | (firsts == header.names[0]))
-    return None if any(header.skips(list(row)) for row in doubtful.iter_rows()) else cells
+    # These are the rows that the careful parser might skip or refuse, and a few more.
+    named = firsts.str.replace_all(r"[\s_-]", "").str.to_lowercase().is_in(header.keys)
+    crowded = pl.all().str.count_matches(delimiter, literal=True) >= len(names) - 1
+    crowded &= ~pl.all().str.contains(f"{delimiter} ", literal=True)
+    blank = ~firsts.str.contains(r"[^\s\x1c-\x1f]")
+    doubtful = cells.filter(pl.any_horizontal(blank | named, crowded))
+    rows = map(list, doubtful.iter_rows())
+    return (
+        None if any(header.skips(r) or _find_fault(r, header, delimiter) for r in rows) else cells
+    )
+
+
+def _find_fault(cells: list[str], header: Header, delimiter: str) -> str | None:
+    """Return why the row could put one patient's values under another, and the remedy."""
+    spanning = [cell for cell in cells if "\n" in cell or "\r" in cell]
+    if len(cells) > 2 and spanning and not any(f"{delimiter} " in cell for cell in spanning):
+        lines = delimiter.join(cells).splitlines()
+        if len(lines) > 1 and all(line.count(delimiter) == len(cells) - 1 for line in lines):
+            return (
+                "A quoted text holds what look like further rows. Remove its opening quote, or "
+                "export the table as .xlsx or .parquet"
+            )
+    return header.find_fault(cells)
 
 
 def _is_plainly_quoted(content: bytes, delimiter: str) -> bool:
@@ -123,6 +144,8 @@ def _read_rows(
                     f"Complete or remove the row, and quote any text that holds {delimiter!r} "
                     "or a line break."
                 )
+            if fault := _find_fault(row, header, delimiter):
+                raise EpsiloError(f"{path}, row {number}: {fault}.")
             yield number, row
     except csv.Error as error:
         raise EpsiloError(

@@ -20,6 +20,7 @@ _STATEFUL = ("dynamic", "longrope")  # positions that adapt to the longest input
 
 def import_transformers() -> ModuleType:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # or it asks a service for other weights
     try:
         import transformers
     except ImportError:

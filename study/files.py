@@ -1,5 +1,6 @@
 """Opens users' files, plain or gzipped, and refuses one that would swamp the machine."""
 
+import codecs
 import gzip
 import io
 import zlib
@@ -68,7 +69,8 @@ def open_text(
 ) -> Iterator[TextIO]:
     """Yield the file's text, with its line ends as they are."""
     with open_bytes(path, on_read, lines=True) as file:
-        encoding = encoding or _detect_encoding(file.peek())
+        if encoding is None and (encoding := _detect_encoding(file.peek())) == "cp1252":
+            _refuse_mixture(path)
         try:
             yield io.TextIOWrapper(file, encoding, newline="")
         except UnicodeError:
@@ -80,7 +82,22 @@ def open_text(
 
 def _detect_encoding(start: bytes) -> str:
     found = chardet.detect(start, max_bytes=_BLOCK, include_encodings=_ENCODINGS)["encoding"]
-    return "utf-8" if found in (None, "ascii") else found
+    return "utf-8" if found in (None, "ascii") else codecs.lookup(found).name
+
+
+def _refuse_mixture(path: Path) -> None:
+    """One patient's stray byte in a UTF-8 file must not change how all the others are read."""
+    firsts: dict[bool, int] = {}
+    with open_text(path, "latin-1") as file:
+        for number, line in enumerate(file, 1):
+            if not line.isascii():
+                is_utf_8 = "\ufffd" not in line.encode("latin-1").decode(errors="replace")
+                firsts.setdefault(is_utf_8, number)
+    if len(firsts) > 1:
+        raise EpsiloError(
+            f"{path}: Line {firsts[True]} is UTF-8 and line {firsts[False]} is not. Save it in one "
+            'encoding, or name that in a mapping file, like encoding = "cp1252".'
+        )
 
 
 class _Guarded(io.RawIOBase):

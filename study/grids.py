@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import polars as pl
 
 from .errors import EpsiloError
+from .names import column_key
 from .pieces import Table, Wanted, measure_values, split_by_size
 
 ROWS_ABOVE_HEADER = 20
@@ -25,6 +27,18 @@ class Header:
     def skips(self, cells: list[str]) -> bool:
         """Files joined end to end repeat their header, and with it any byte-order mark."""
         return is_blank(cells) or [cells[0].strip('\ufeff"'), *cells[1:]] == self.names
+
+    def find_fault(self, cells: list[str]) -> str | None:
+        """A further table, with its columns in another order, would be read under these names."""
+        if column_key(cells[0]) in self.keys:
+            keys = list(map(column_key, cells))
+            if keys != self.keys and sorted(keys) == sorted(self.keys):
+                return "This header has the columns in another order. Give each table its own file"
+        return None
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(map(column_key, self.names))
 
 
 def is_blank(cells: list[str]) -> bool:

@@ -75,13 +75,19 @@ def _is_rounded(column: pl.Series) -> bool:
 
 
 def _as_text(wanted: Wanted, name: str, column: pl.Series) -> pl.Series | None:
+    """Only its type leaves a column out, since one patient's value must not."""
+    if column.dtype.is_nested():
+        if name in wanted.named:
+            raise EpsiloError(
+                f"{wanted.path}: Column {column.name!r} holds {column.dtype}. Export it as text."
+            )
+        return wanted.pass_over(column.name, f"it holds {column.dtype}")
     if column.dtype.is_float():
         column = column.fill_nan(None)
     try:
         return column.cast(pl.String).fill_null("").rechunk()
-    except pl.exceptions.PolarsError:
-        if name in wanted.named:
-            raise EpsiloError(
-                f"{wanted.path}: Column {column.name!r} holds {column.dtype}. Export it as text."
-            ) from None
-        wanted.pass_over(column.name, f"it holds {column.dtype}")
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        raise EpsiloError(
+            f"{wanted.path}: Column {column.name!r} holds {column.dtype} that does not read as "
+            "text. Export it as text, or leave it out."
+        ) from None

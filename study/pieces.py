@@ -174,16 +174,18 @@ def tabulate(wanted: Wanted, records: Iterable[tuple[int, dict[str, str]]]) -> I
         return measure_values(record[1].values(), len(seen))
 
     for piece in split_by_size(records, measure):
-        keys = {name: key for name in wanted.named if (key := wanted.key_in(seen, name))}
-        keys |= {name: column_key(name) for name in wanted.required if name not in keys}
-        if wanted.everything:
-            keys |= {key: key for key in sorted(seen - {"", *map(column_key, wanted.named)})}
-        columns = [
-            pl.Series(name, [values.get(key, "") for _, values in piece], pl.String)
-            for name, key in keys.items()
-        ]
+        names = [n for n in wanted.named if n in wanted.required or wanted.key_in(seen, n)]
+        columns = [pl.Series(name, _pick(wanted, name, piece), pl.String) for name in names]
+        for key in sorted(seen - {"", *map(column_key, wanted.named)}) if wanted.everything else ():
+            columns.append(pl.Series(key, [values.get(key, "") for _, values in piece], pl.String))
         rows = pl.Series([row for row, _ in piece], dtype=pl.Int64)
         yield Table(wanted.path, pl.DataFrame(columns), rows, headed=False)
     for name in wanted.required:
         if seen and wanted.key_in(seen, name) is None:
             _logger.warning(f"{wanted.path}: No record has a value named {name!r}.")
+
+
+def _pick(wanted: Wanted, name: str, records: list[tuple[int, dict[str, str]]]) -> list[str]:
+    """Each record decides for itself whether a stand-in is read."""
+    stand_in = wanted.stand_ins.get(key := column_key(name), key)
+    return [values.get(key, values.get(stand_in, "")) for _, values in records]

@@ -46,6 +46,10 @@ class Ancestor(Frozen):
     held_back: float
     """The share of those cohorts that it was not trained on."""
 
+    def may_have_read(self, cohorts: tuple[str, ...] | None) -> bool:
+        """None stands for all that there were at the time."""
+        return not (cohorts and self.cohorts and set(cohorts).isdisjoint(self.cohorts))
+
     def __str__(self) -> str:
         """How a proposal names it."""
         return f"{self.name} ({self.sha256})"

@@ -40,6 +40,8 @@ def read_workbook(wanted: Wanted) -> Iterator[Table]:
                     raise ValueError
                 shown = [_show(cell) for cell in row]
                 if not header.skips(shown):
+                    if fault := header.find_fault(shown):
+                        raise EpsiloError(f"{wanted.path}, row {number}: {fault}.")
                     altered.update(name for name, i in found.items() if _is_altered(row[i].value))
                     yield number, shown
 

@@ -72,6 +72,13 @@ def test_results_come_under_their_headings_and_the_rest_is_listed(tmp_path):
     ]
 
 
+def test_text_that_is_not_read_is_listed(tmp_path):
+    source = save(
+        tmp_path, hl7_message("S1", "TX|22637-3||ER pos | PR neg") + "NTE|1||see addendum\r"
+    )
+    assert [r.value for r in check(STUDY, source).rejected] == ["PR neg", "see addendum"]
+
+
 def test_the_latest_correction_stands_in_whatever_order_they_come(tmp_path):
     versions = [
         hl7_message("S1", "first"),

@@ -247,3 +247,37 @@ def test_past_a_limit_a_file_is_refused(tmp_path):
     ]:
         with pytest.raises(EpsiloError, match=limit):
             read_table(path, ["text"])
+
+
+def test_one_stray_byte_does_not_change_how_the_others_are_read(tmp_path):
+    (path := tmp_path / "r.csv").write_bytes(CLEAN.encode() + "9,5 µm\n".encode("cp1252"))
+    with pytest.raises(EpsiloError, match="Line 2 is UTF-8 and line 4 is not"):
+        read_table(path, WANTED)
+
+
+@pytest.mark.parametrize("before", [0, 30])  # the fast parser takes over after the top
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        (['1\t"Left breast\tC50', "2\tcolon\tC18", '3\tellipse of 2"\tC44'], "further rows"),
+        (["Site\tPatient ID\ttext", "C50\t1\tbreast"], "another order"),
+    ],
+)
+def test_one_patients_row_cannot_take_in_or_shift_the_next(tmp_path, before, rows, cause):
+    lines = ["patient_id\ttext\tsite", *["0\ta\tC50"] * before, *rows]
+    with pytest.raises(EpsiloError, match=f"row {before + 2}: .*{cause}"):
+        read_table(save(tmp_path, "\n".join(lines)), WANTED)
+
+
+def test_each_record_has_its_own_stand_in(tmp_path):
+    path = save(tmp_path, '{"item": "a"}\n{"text": "b"}\n{"item": "c"}', "r.jsonl")
+    table = read_whole(Wanted(path, ["text"], stand_ins={"text": "item"}))
+    assert table.columns["text"].to_list() == ["a", "b", "c"]
+
+
+def test_one_value_does_not_leave_a_column_out(tmp_path):
+    pl.DataFrame({"text": ["a", "b"], "site": [b"C50", b"\xff"]}).write_parquet(
+        path := tmp_path / "r.parquet"
+    )
+    with pytest.raises(EpsiloError, match="'site' holds Binary that does not read as text"):
+        read_whole(Wanted(path, ["text"], everything=True))
