@@ -54,7 +54,7 @@ def appoint_witness(
     lost: Lost = False,
     by: By = None,
 ) -> None:
-    """Record each charge in a file outside the home, so that a restore forgets none."""
+    """Move the file, outside the home, by which a restore forgets no charge and no removal."""
     from ..client import witness
     from ..client.home import RegistryHome
 
@@ -87,7 +87,9 @@ def restore_registry(
     say(f"Spent since, and charged to every cohort: {format_epsilon(done.forgotten)}, by {source}.")
     if done.withdrawn:
         say(f"Withdrawn from: {', '.join(done.withdrawn)}.")
-    say("Automatic approval is off. Repeat any later import, removal, pin or change of policy.")
+    say("Automatic approval is off. Repeat any later import.")
+    if not done.witness:
+        say("Repeat any later removal, pin or change of policy, and run `epsilo registry witness`.")
     say(_ACCOUNTS)
 
 

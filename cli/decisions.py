@@ -1,6 +1,5 @@
 """The commands with which a registry's operator decides on studies."""
 
-import sys
 from textwrap import fill
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +8,7 @@ from typer import Option
 
 from .homes import By, HomePath, StudyName
 from .local import say_summary
-from .output import Json, new_app, say, say_json, say_table
+from .output import Json, new_app, say, say_json, say_table, warn
 
 if TYPE_CHECKING:
     from ..client.studies import Review
@@ -60,7 +59,7 @@ def approve(
 
 
 def _say_waiting() -> None:
-    print("Waiting for the coordinator to propose it.", file=sys.stderr)
+    warn("Waiting for the coordinator to propose it.")
 
 
 def _say_review(review: "Review") -> None:

@@ -21,7 +21,11 @@ _logger = logging.getLogger(__name__)
 
 _FIELDS = ("event", "registry", "account")
 _QUOTED = tuple(f"epsilo.{own}." for own in ("cli", "client", "console", "protocol", "server"))
-_UNSPOKEN = "epsilo.models.", "epsilo.privacy."  # their very number could count records
+_UNSPOKEN = (
+    "epsilo.models.",
+    "epsilo.privacy.",
+    "py.warnings",
+)  # their very number could count records
 _WITHHELD = "This message is withheld, since it could quote a record. The text format shows it."
 
 

@@ -11,7 +11,7 @@ import typer
 
 from ..study.errors import EpsiloError
 from . import audit, backups, coordinator, doctor, local, quality, registry, service, simulation
-from .output import log_handler, new_app, printable
+from .output import log_handler, new_app, warn
 
 app = new_app(
     "Train one model across cancer registries, with differential privacy for every patient.",
@@ -56,7 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="epsilo")
     except EpsiloError as error:
-        print(printable(str(error)), file=sys.stderr)
+        warn(str(error))
         sys.exit(2)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -46,6 +47,10 @@ def log_handler() -> logging.Handler:
 
 def say(text: str = "") -> None:
     print(printable(text), flush=True)
+
+
+def warn(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
 def say_json(value: object) -> None:

@@ -5,10 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ..study.errors import EpsiloError
 from . import decisions
 from .homes import By, HomePath, Verify, given, open_registry, say_log
 from .local import Linkage, MappingPath, Records, open_source, say_unused
-from .output import Device, Json, new_app, say, say_json, say_table
+from .output import Device, Json, new_app, say, say_json, say_table, warn
 from .running import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
 
 app = new_app("Run a registry's side.", example="epsilo registry budget --home utah")
@@ -92,7 +93,7 @@ def remove(
     patient: Annotated[str, Argument(help="The patient's identifier.")], home: HomePath
 ) -> None:
     """Delete a patient's records, from running studies too."""
-    from ..client.store import remove_patient
+    from ..client.removal import remove_patient
 
     say(f"Records deleted: {remove_patient(open_registry(home), patient):,}.")
 
@@ -205,9 +206,14 @@ def policy(
 @app.command(epilog="Example: epsilo registry budget --home utah")
 def budget(home: HomePath, json: Json = False) -> None:
     """Show what each cohort has spent."""
+    from ..client import witness
     from ..study.guarantee import format_epsilon
 
-    budget = open_registry(home).budget()
+    budget = (opened := open_registry(home)).budget()
+    try:
+        witness.check(opened)
+    except EpsiloError as error:  # the figures may then be too low
+        warn(str(error))
     if json:
         return say_json(budget)
     say(f"The limit is epsilon {budget.epsilon_limit:g} at delta {budget.delta:g}.\n")

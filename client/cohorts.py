@@ -16,6 +16,17 @@ from .home import RegistryHome
 _AT_ONCE = 100_000
 
 
+def concealer(home: RegistryHome) -> Callable[[str], str]:
+    """Return the registry's keyed hash of identifiers."""
+    keyed = hashlib.blake2b(key=home.identity.cohort_key, digest_size=16)
+
+    def conceal(text: str) -> str:
+        (own := keyed.copy()).update(text.encode())
+        return own.hexdigest()
+
+    return conceal
+
+
 def assign_cohorts(
     home: RegistryHome, patients: pl.Series, cohort: str, refuse: Callable[[str], EpsiloError]
 ) -> tuple[pl.Series, int]:
@@ -23,12 +34,7 @@ def assign_cohorts(
 
     `refuse` makes the error for a patient who is known under another spelling.
     """
-    keyed, cohorts, count = hashlib.blake2b(key=home.identity.cohort_key, digest_size=16), [], 0
-
-    def conceal(text: str) -> str:
-        (own := keyed.copy()).update(text.encode())
-        return own.hexdigest()
-
+    conceal, cohorts, count = concealer(home), [], 0
     query = "SELECT * FROM patients WHERE stem IN (SELECT value FROM json_each(?))"
     anyone = home.database.first("SELECT 1 FROM patients LIMIT 1")  # a first import is the largest
     for start in range(0, len(patients), _AT_ONCE):

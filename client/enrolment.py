@@ -17,6 +17,7 @@ from ..protocol.home import write_private
 from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
 from ..study.validation import validate
+from . import witness
 from .home import RegistryHome
 
 CREDENTIALS = "credentials.json"
@@ -50,12 +51,12 @@ def establish(folder: str | Path, name: str, **policy: object) -> RegistryHome:
     """Make a registry's home with this policy, or change the policy of one that exists."""
     folder, name = Path(folder), validate(_Given, {"name": name}).name
     if not RegistryHome.exists(folder):
-        return RegistryHome.establish(folder, name, validate(Policy, policy))
-    home = RegistryHome(folder)
-    if home["name"] != name:
+        home = RegistryHome.establish(folder, name, validate(Policy, policy))
+    elif (home := RegistryHome(folder))["name"] != name:
         raise EpsiloError(f"{folder} is the home of {home['name']!r}, not of {name!r}.")
-    if policy:
+    elif policy:
         home.set_policy(by=None, **policy)
+    witness.appoint_first(home)
     return home
 
 

@@ -13,6 +13,8 @@ from ..study.errors import EpsiloError
 from ..study.validation import validate
 from . import witness
 
+QUALITY = "quality.db"
+
 _SCHEMA = """
 CREATE TABLE pins (fingerprint TEXT PRIMARY KEY);
 CREATE TABLE patients (
@@ -26,6 +28,7 @@ CREATE TABLE studies (
     digest TEXT PRIMARY KEY, name TEXT NOT NULL, proposal TEXT NOT NULL, state TEXT NOT NULL,
     refusal TEXT, snapshot INTEGER, rehearsed INTEGER NOT NULL DEFAULT 0
 );
+CREATE TABLE removals (stem TEXT NOT NULL, snapshot INTEGER NOT NULL);
 CREATE TABLE restores (witness TEXT PRIMARY KEY);
 """
 
@@ -42,12 +45,13 @@ class Budget:
 class RegistryHome(Home):
     KIND = "registry"
     DATABASE = "ledger.db"
+    OTHER_DATABASES = (QUALITY,)
     SCHEMA = ledger.SCHEMA + _SCHEMA
     MADE_BY = "epsilo registry join"
 
     @classmethod
     def establish(cls, folder: Path, name: str, policy: Policy) -> "RegistryHome":
-        home = cls.create(folder, name, {"policy": policy.model_dump_json(), "removals": "0"})
+        home = cls.create(folder, name, {"policy": policy.model_dump_json()})
         home.set_policy()
         return home
 
@@ -67,10 +71,13 @@ class RegistryHome(Home):
 
     def set_policy(self, *, by: str | None = None, **changes: object) -> Policy:
         with self.database.transaction():
-            policy = validate(Policy, self.policy.model_dump() | changes)
-            self["policy"] = policy.model_dump_json()
-            self.log.append("policy", by=operator(by), **policy.model_dump())
+            self.put_policy(policy := validate(Policy, self.policy.model_dump() | changes), by=by)
+        witness.keep_up(self)
         return policy
+
+    def put_policy(self, policy: Policy, *, by: str | None) -> None:
+        self["policy"] = policy.model_dump_json()
+        self.log.append("policy", by=operator(by), **policy.model_dump())
 
     @property
     def pins(self) -> set[str]:
@@ -101,6 +108,12 @@ class RegistryHome(Home):
                     "UPDATE studies SET state = 'pending', snapshot = NULL "
                     "WHERE state = 'approved' AND digest NOT IN (SELECT study FROM begun)"
                 )
+        witness.keep_up(self)
+
+    @property
+    def removals(self) -> int:
+        """How many there have been. Whatever was read before the latest must be dropped."""
+        return self.database.run("SELECT count(*) FROM removals")[0][0]
 
     def cohorts(self, snapshot: int | None = None) -> list[str]:
         """Return the cohorts that imports have named, whether or not any patient is in them."""

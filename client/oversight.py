@@ -19,16 +19,18 @@ from .store import latest_snapshot, read_snapshot
 
 def read_held_back(home: RegistryHome, *models: Model, by: Sequence[str] | None = None) -> Cases:
     """Return the registry's patients whom no study of these models trained on."""
-    if any(model.provenance.kind == "adapted" for model in models):
+    if models[0].provenance.kind == "recalibrated" or any(
+        model.provenance.kind == "adapted" for model in models
+    ):
         raise EpsiloError(
-            "An adapted model may have learnt from the held-back patients. Give a file of labelled "
-            "reports that it has not seen."
+            "An adapted or recalibrated model may have been fitted to the held-back patients. Give "
+            "a file of labelled reports that it has not seen."
         )
     study = models[0].study
     if study.family == "counts":
         raise EpsiloError(f"{study.name} held nobody back. Give files of the patients it counted.")
     reading = read_snapshot(home, study, latest_snapshot(home), others=choose_groups(study, by))
-    share = min(model.study.training.held_back for model in models)
+    share = min(_find_blind_share(model, study.data.cohorts) for model in models)
     grouping = reading.patients.grouping
     held = split(grouping.identifiers, key=home.identity.split_key, held_back=share)["held_back"]
     source = f"The held-back patients of the data set {study.data.dataset!r}"
@@ -36,6 +38,11 @@ def read_held_back(home: RegistryHome, *models: Model, by: Sequence[str] | None 
     if blank := [name for name in cases.traits.columns if by and name not in cases.groups]:
         raise EpsiloError(f"{source}: None has a value under {blank[0]!r}. Check the name.")
     return cases
+
+
+def _find_blind_share(model: Model, cohorts: tuple[str, ...] | None) -> float:
+    earlier = (own.held_back for own in model.provenance.ancestors if own.may_have_read(cohorts))
+    return min([model.study.training.held_back, *earlier])
 
 
 def record(home: RegistryHome, verdict: Verdict, *, by: str | None = None) -> None:

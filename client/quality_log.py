@@ -9,14 +9,14 @@ from functools import lru_cache
 from ..privacy.database import Database
 from ..protocol.log import SCHEMA, Log
 from ..study.errors import EpsiloError
-from .home import RegistryHome
+from .home import QUALITY, RegistryHome
 
 FORMAT = 1
 
 
 @lru_cache(maxsize=8)
 def open_quality_log(home: RegistryHome) -> Log:
-    (path := home.folder / "quality.db").touch(0o600)
+    (path := home.folder / QUALITY).touch(0o600)
     database = Database(path)
     with database.transaction():
         if (found := database.run("PRAGMA user_version")[0][0]) > FORMAT:

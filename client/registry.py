@@ -33,6 +33,7 @@ from .workspace import Workspace
 _logger = logging.getLogger(__name__)
 
 _POLICY = "the policy"
+_ROUNDING = 1e-9
 
 
 class DurableRegistry:
@@ -41,7 +42,7 @@ class DurableRegistry:
         self._home = home
         self._device, *self._others = (choose_device(name.strip()) for name in device.split(","))
         self._outbox = home.subfolder("outbox")
-        self._held: tuple[tuple[str, str], Engagement] | None = None
+        self._held: tuple[tuple[str, int], Engagement] | None = None
 
     def head(self) -> Head:
         home = self._home
@@ -69,6 +70,8 @@ class DurableRegistry:
             home.ledger.reserve(f"lost before {head.entry}", [EVERY_COHORT], lost)
             home.log.append("restored", head.sequence, witness=head.entry, **vars(lost))
             recover_imports(home)
+            if lost.mu_squared > _ROUNDING:  # or a forgotten study could be proposed as new
+                home[studies.FORGOT] = str(time.time())
             for case in studies.list_cases(home):
                 studies.close(home, case, "withdrawn", Refusal.RESTORED, by=_POLICY)
         _logger.warning("This ledger is an old copy. What it forgot is charged to every cohort.")
@@ -126,7 +129,7 @@ class DurableRegistry:
             home.log.append("round refused", **round.describe(), reason=refused.refusal)
             raise
         finally:
-            if self._held and self._held[0][1] != home["removals"]:  # one came during this round
+            if self._held and self._held[0][1] != home.removals:  # one came during this round
                 self._held = None
                 Workspace(home, case.digest).clear_cache()
 
@@ -167,13 +170,12 @@ class DurableRegistry:
         return np.frombuffer(content, np.uint8 if plan.bits(release) else lattice.dtype)
 
     def end(self, ending: Ending, weights: NDArray | None) -> bool:
+        if self._held and self._held[0][0] == ending.proposal:
+            self._held = None  # first, since Windows deletes no cache that is in use
         case = studies.find(self._home, ending.proposal)
         if case and studies.close(self._home, case, ending.outcome, by="the coordinator"):
             _logger.info(f"{case.proposal.name} is over: {ending.outcome}.")
-        if self._held and self._held[0][0] == ending.proposal:
-            self._held = None
         self._tidy_outbox()
-        Workspace(self._home, ending.proposal).clear()
         return case is None or self._take_model(case, ending, weights)
 
     def _take_model(self, case: Case, ending: Ending, weights: NDArray | None) -> bool:
@@ -202,7 +204,7 @@ class DurableRegistry:
         return case
 
     def _engage(self, case: Case) -> Engagement:
-        key = case.digest, self._home["removals"]
+        key = case.digest, self._home.removals
         if self._held is None or self._held[0] != key:
             self._held = None  # frees its memory first
             patients = read_snapshot(self._home, case.study, case.snapshot).patients

@@ -1,5 +1,6 @@
 """Restores a registry's home, and charges whatever was spent after its backup was made."""
 
+import os
 import secrets
 import time
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from ..study.frozen import Frozen
 from ..study.validation import validate
 from . import studies, witness
 from .home import RegistryHome
+from .removal import remove_again
 from .store import recover_imports
 
 _STATE_IT = (
@@ -61,12 +63,19 @@ def restore(
 
     def settle(home: RegistryHome) -> None:
         nonlocal path
-        path = Path(witness_at).resolve() if witness_at else witness.location(home)
+        path = _locate(home, witness_at)
         seen = _consult(home, path, optional=bool(stated) and not witness_at)
         if seen is None:
             witness.require_lost(path, witness_lost)
             path, home[studies.FORGOT] = None, str(time.time())
         lost.update(_find_lost(home, seen, stated))
+        recover_imports(home)
+        policy = home.policy
+        if seen is not None and not home.log.holds(seen.sequence, seen.entry):
+            policy = seen.policy
+            home.database.run("DELETE FROM pins")
+            home.database.run_many("INSERT INTO pins VALUES (?)", ([pin] for pin in seen.pins))
+        remove_again(home, seen.removals if seen else ())
         # A lost import may have put any patient in any cohort, so no account is spared.
         for study, charge in lost.items():
             home.ledger.reserve(study, [EVERY_COHORT], charge)
@@ -79,12 +88,11 @@ def restore(
             **vars(sum(lost.values(), Charge())),
             by=operator(by),
         )
-        recover_imports(home)
         for case in studies.list_cases(home):  # their later rounds are forgotten
             if studies.close(home, case, "withdrawn", Refusal.RESTORED, by=operator(by)):
                 withdrawn.append(case.proposal.name)
-        if home.policy.auto_approve:  # a peer may have been unpinned since
-            home.set_policy(by=by, auto_approve=0)
+        if (policy := policy.model_copy(update={"auto_approve": 0.0})) != home.policy:
+            home.put_policy(policy, by=by)
 
     home = archive.restore(RegistryHome, backup, folder, settle)
     if path is not None:
@@ -95,11 +103,27 @@ def restore(
     return Restored(home, path, sum(lost.values(), Charge()).epsilon(home.policy.delta), withdrawn)
 
 
+def _locate(home: RegistryHome, moved: str | Path | None) -> Path | None:
+    own = witness.location(home)
+    if not moved or (path := Path(moved).resolve()) == own:
+        return own
+    if own is not None and os.access(own, os.F_OK):
+        raise EpsiloError(
+            f"{own}: This copy's own witness is still here, and only one can be the latest. Leave "
+            "out --witness, or delete this one if it is the older."
+        )
+    return path
+
+
 def _consult(home: RegistryHome, path: Path | None, *, optional: bool) -> witness.Witness | None:
     try:
         if path is None:
             raise EpsiloError(f"{home['name']} had no witness.")
-        return witness.read(home, path)
+        seen = witness.read(home, path)
+        used = {row[0] for row in home.database.run("SELECT study FROM rounds")}
+        if used - seen.charges.keys():
+            raise EpsiloError(f"{path}: This witness is an old copy: it lacks a study of the home.")
+        return seen
     except EpsiloError as error:
         if optional:
             return None

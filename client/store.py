@@ -5,7 +5,6 @@ cohort of each of its patients, and their records in Parquet files small enough 
 """
 
 import json
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -15,7 +14,7 @@ from typing import Literal
 import polars as pl
 
 from ..records.drafts import replacing, scratch_folder
-from ..records.identifiers import normalise, stems
+from ..records.identifiers import stems
 from ..records.intake import MARKS, PART, PATIENT, Intake
 from ..records.mapping import Mapping
 from ..records.naaccr import STAND_INS
@@ -33,7 +32,7 @@ from ..study.validation import validate
 from .cohorts import assign_cohorts
 from .home import RegistryHome
 
-_ABOUT, _PATIENTS, _COHORT = "about.json", "patients.parquet", "the cohort"
+_ABOUT, PATIENTS, _COHORT = "about.json", "patients.parquet", "the cohort"
 _PIECE = "records-{:06}.parquet"
 
 
@@ -89,7 +88,9 @@ def add_records(
     with scratch_folder(home.subfolder("records")) as staged:
         mapped = [*mapping.columns, *mapping.recode]
         pieces = enumerate(intake.read(mapped, usual, everything=True))
-        count = sum(map_ahead(lambda own: _write(own[1], staged / _PIECE.format(own[0])), pieces))
+        count = sum(
+            map_ahead(lambda own: write_stored(own[1], staged / _PIECE.format(own[0])), pieces)
+        )
         about = _About(
             dataset=to.dataset,
             cohort=to.cohort,
@@ -103,7 +104,9 @@ def add_records(
             recover_imports(home)
             _refuse_another_unit(home, intake)
             cohorts, new = _assign(home, intake.patients, to.cohort, source)
-            _write(pl.DataFrame({PATIENT: intake.patients, _COHORT: cohorts}), staged / _PATIENTS)
+            write_stored(
+                pl.DataFrame({PATIENT: intake.patients, _COHORT: cohorts}), staged / PATIENTS
+            )
             with replacing(_folder(home, _register(home, about))) as draft:
                 staged.rename(draft)
     kept = source.mapping is None and mapping != Mapping()
@@ -128,7 +131,7 @@ def _register(home: RegistryHome, about: _About) -> int:
 def recover_imports(home: RegistryHome) -> None:
     """Take back the imports that a restored ledger does not know. Call it in a transaction."""
     while (folder := _folder(home, latest_snapshot(home) + 1)).exists():
-        for (cohort,), own in _read(folder / _PATIENTS).group_by(_COHORT):
+        for (cohort,), own in read_stored(folder / PATIENTS).group_by(_COHORT):
             _assign(home, own[PATIENT], cohort, folder)
         _register(home, _read_about(folder))
 
@@ -151,7 +154,7 @@ def _assign(
     def refuse(patient: str) -> EpsiloError:
         readings, earlier = pl.concat(stems(pl.Series([patient]))).implode(), ""
         for number in range(1, latest_snapshot(home) + 1):
-            known = _read(_folder(home, number) / _PATIENTS)[PATIENT]
+            known = read_stored(_folder(home, number) / PATIENTS)[PATIENT]
             first, second = (reading.is_in(readings) for reading in stems(known))
             earlier = next((f", {own!r}," for own in known.filter(first | second)), earlier)
         return EpsiloError(
@@ -160,33 +163,6 @@ def _assign(
         )
 
     return assign_cohorts(home, patients, cohort, refuse)
-
-
-def remove_patient(home: RegistryHome, identifier: str) -> int:
-    """Delete a patient's records from every import, and return how many. Their cohort stays."""
-    wanted, removed = stems(normalise(pl.Series([identifier])))[0][0], 0
-
-    def strike(path: Path) -> int:
-        if (theirs := stems(_read(path, [PATIENT])[PATIENT])[0] == wanted).any():
-            with replacing(path) as draft:
-                _write(_read(path).filter(~theirs), draft)
-        return int(theirs.sum())
-
-    with home.database.transaction():
-        # Hidden names are of work that was killed. If it is still under way, it now fails whole.
-        for folder in list(home.subfolder("records").glob(".*/")):
-            shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.old")))
-        for folder in home.subfolder("records").glob("*/"):
-            for draft in folder.glob(".*"):
-                draft.unlink()
-            removed += sum(map(strike, _list_pieces(folder)))
-            strike(folder / _PATIENTS)
-        for cache in home.subfolder("cache").iterdir():
-            shutil.rmtree(cache)
-        home["removals"] = str(int(home["removals"]) + 1)  # a running service drops what it holds
-    if not removed:
-        raise EpsiloError(f"No record belongs to patient {identifier!r}. Check the identifier.")
-    return removed
 
 
 def latest_snapshot(home: RegistryHome) -> int:
@@ -218,10 +194,10 @@ def read_snapshot(
     def read_pieces() -> Iterator[pl.DataFrame]:
         for number in _imports(home, study, snapshot):
             # A removal strikes this file last, so it lists everyone who is read below.
-            patients = _read(_folder(home, number) / _PATIENTS)
+            patients = read_stored(_folder(home, number) / PATIENTS)
             unwanted = patients[PATIENT].filter(~patients[_COHORT].is_in(cohorts)).implode()
-            for path in _list_pieces(_folder(home, number)):
-                records = _read(path, keys).filter(~pl.col(PATIENT).is_in(unwanted))
+            for path in list_pieces(_folder(home, number)):
+                records = read_stored(path, keys).filter(~pl.col(PATIENT).is_in(unwanted))
                 yield records.with_columns(pl.col(PART) + (number << 32))
 
     return group_records(read_pieces(), study, others=others, folder=home.folder)
@@ -238,11 +214,11 @@ def _folder(home: RegistryHome, number: int) -> Path:
     return home.folder / "records" / str(number)
 
 
-def _list_pieces(folder: Path) -> list[Path]:
+def list_pieces(folder: Path) -> list[Path]:
     return sorted(folder.glob("records-*.parquet"))
 
 
-def _read(path: Path, columns: list[str] | None = None) -> pl.DataFrame:
+def read_stored(path: Path, columns: list[str] | None = None) -> pl.DataFrame:
     """Return those of `columns` that the file has."""
     with path.open("rb") as file:
         stored = pl.read_parquet_schema(file)
@@ -254,7 +230,7 @@ def _read_about(folder: Path) -> _About:
     return validate(_About, json.loads((folder / _ABOUT).read_bytes()), source=folder / _ABOUT)
 
 
-def _write(records: pl.DataFrame, path: Path) -> int:
+def write_stored(records: pl.DataFrame, path: Path) -> int:
     path.touch(0o600)
     with path.open("wb") as file:
         records.write_parquet(file, compression_level=1, statistics=False)

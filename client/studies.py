@@ -22,7 +22,7 @@ from .workspace import Workspace
 
 MAX_PENDING = 50
 FORGOT = "forgot"
-"""The setting that says when the home was last restored with no witness."""
+"""The setting that says when the home last forgot studies, without knowing which."""
 
 _SETTLING = 5  # seconds for which a newer study of the same name may still be on its way
 

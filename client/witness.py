@@ -1,15 +1,20 @@
-"""A small file, on other storage than the home, that says how far the ledger has got.
+"""A small file, outside the home, that says how far the ledger has got.
 
 It is written after a study is charged and before anything is released, so it names every study
-that has sent a byte. It holds nothing that was computed from records.
+that has sent a byte. It also keeps what else a restore must not undo: the policy, the pins, and a
+keyed hash of each patient who was removed.
 """
 
+import logging
 import os
 from pathlib import Path
 from typing import Literal
 
+from platformdirs import user_state_path
+
 from ..privacy.charges import Charge
 from ..privacy.ledger import Ledger
+from ..privacy.policy import Policy
 from ..protocol.home import Home, operator, write_private
 from ..protocol.identity import Digest, Signature
 from ..protocol.storage import require_lasting
@@ -17,14 +22,22 @@ from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
 
 SETTING = "witness"
+FOLDER = "EPSILO_WITNESSES"
+"""The variable that says where new homes keep their witnesses, or `off`."""
 
-_LARGEST_FILE = 2**24
+_LARGEST_FILE = 2**26
+
+_logger = logging.getLogger(__name__)
 
 
 class Witness(Frozen):
     sequence: int
     entry: Digest
     charges: dict[str, Charge]
+    policy: Policy
+    pins: list[Digest]
+    removals: list[tuple[str, int]]
+    """Each patient's hash, with the latest import at the time."""
 
 
 class _Signed(Frozen):
@@ -49,8 +62,14 @@ def read(home: Home, path: Path) -> Witness:
 def write(home: Home, path: Path) -> None:
     """Call it where the ledger holds nothing that is not committed."""
     sequence, entry = home.log.head()
-    charges = Ledger(home.database).charges()
-    text = Witness(sequence=sequence, entry=entry, charges=charges).model_dump_json()
+    text = Witness(
+        sequence=sequence,
+        entry=entry,
+        charges=Ledger(home.database).charges(),
+        policy=Policy.model_validate_json(home["policy"]),
+        pins=[row[0] for row in home.database.run("SELECT fingerprint FROM pins")],
+        removals=[(row[0], row[1]) for row in home.database.run("SELECT * FROM removals")],
+    ).model_dump_json()
     signed = _Signed(witness=text, signature=home.identity.sign("witness", text))
     write_private(path, signed.model_dump_json().encode())
 
@@ -67,7 +86,7 @@ def check(home: Home) -> Path | None:
         except EpsiloError as error:
             raise EpsiloError(
                 f"{error} Nothing is released without it. Mount its storage, or see "
-                " `epsilo registry witness`."
+                "`epsilo registry witness --help`."
             ) from None
         _require_level(home, seen, path)
     return path
@@ -86,6 +105,15 @@ def update(home: Home) -> None:
         write(home, path)
 
 
+def keep_up(home: Home) -> None:
+    """Pass on a committed change that must not wait for the witness, as a release does."""
+    try:
+        with home.database.transaction():
+            update(home)
+    except EpsiloError as error:
+        _logger.warning(str(error))
+
+
 def require_lost(path: Path | None, stated: bool) -> None:
     """One that came back after we went on without it would vouch for too little."""
     if path is not None and not stated:
@@ -93,6 +121,20 @@ def require_lost(path: Path | None, stated: bool) -> None:
             f"{path}: This witness cannot be read. If it came back later, a restore would take it "
             "for the latest. Mount its storage, or destroy it and give --witness-lost."
         )
+
+
+def appoint_first(home: Home) -> None:
+    """Give a home a witness, unless it has one or its operator has chosen to have none."""
+    if home.get(SETTING) is not None:
+        return
+    folder = os.environ.get(FOLDER) or user_state_path("epsilo", appauthor=False)
+    name = f"{home.identity.member.fingerprint[:16]}.witness"
+    try:
+        appoint(home, None if folder == "off" else Path(folder, name))
+    except EpsiloError as error:
+        raise EpsiloError(
+            f"{error} Or set {FOLDER} to another folder for the ledger's witness, and try again."
+        ) from None
 
 
 def appoint(
@@ -104,7 +146,7 @@ def appoint(
         require_lasting(path)
         if path.is_relative_to(home.folder.resolve()):
             raise EpsiloError(f"{path}: This would go back with the home. Choose other storage.")
-    if former is not None and former != path and not os.access(former, os.F_OK):
+    if former is not None and not os.access(former, os.F_OK):
         require_lost(former, witness_lost)
     with home.database.transaction():
         for known in path, former:

@@ -112,7 +112,7 @@ class RegistryConsole:
     def _show_records(self, visit: Visit) -> View:
         case = self._find(visit)
         with self._reading:  # it may take minutes, and as much memory as training
-            summary = _summarise(self.home, case.digest, case.snapshot, self.home["removals"])
+            summary = _summarise(self.home, case.digest, case.snapshot, self.home.removals)
         return View("registry/records", case=case, summary=summary)
 
     def _download_model(self, visit: Visit) -> Response:
@@ -198,7 +198,7 @@ class RegistryConsole:
 
 
 @lru_cache(maxsize=4)
-def _summarise(home: RegistryHome, digest: str, snapshot: int, removals: str) -> Summary:
+def _summarise(home: RegistryHome, digest: str, snapshot: int, removals: int) -> Summary:
     """`snapshot` and `removals` say when the records have changed."""
     case = studies.find(home, digest)
     assert case is not None

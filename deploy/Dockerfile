@@ -37,5 +37,5 @@ EXPOSE 8443
 CMD ["coordinator", "serve"]
 
 FROM runtime AS registry
-ENV EPSILO_CONSOLE=127.0.0.1:8481
+ENV EPSILO_CONSOLE=127.0.0.1:8481 EPSILO_WITNESSES=/backup
 CMD ["registry", "run"]

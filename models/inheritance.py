@@ -60,9 +60,9 @@ def inherit(study: Study) -> Inheritance | None:
 def _require_blind(study: Study, ancestors: tuple[Ancestor, ...]) -> None:
     """An evaluation on patients whom the model has seen would flatter it."""
     for earlier in ancestors:
-        ours, theirs = study.data.cohorts, earlier.cohorts
-        apart = ours and theirs and not set(ours) & set(theirs)
-        if study.training.held_back > earlier.held_back and not apart:
+        if study.training.held_back > earlier.held_back and earlier.may_have_read(
+            study.data.cohorts
+        ):
             raise EpsiloError(
                 f"training.held_back: {earlier.name!r} trained on some of those patients. Give at "
                 f"most {earlier.held_back:g}, unless both studies name cohorts and share none."

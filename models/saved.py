@@ -82,7 +82,7 @@ class Model:
         require_unused(folder := Path(folder))
         card = write_card(self.study, self.blueprint, self.provenance, self.assessment, self.sha256)
         with replacing(folder) as draft:
-            draft.mkdir()
+            draft.mkdir(0o777 if self.provenance.kind == "federated" else 0o700)
             (draft / "model.safetensors").write_bytes(self.packed.weights)
             (draft / "model.json").write_bytes(self.packed.record)
             (draft / "card.md").write_text(card, encoding="utf-8")

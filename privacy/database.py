@@ -14,11 +14,9 @@ _PATIENCE = 120  # seconds to wait for another process's transaction
 class Database:
     """One connection, which threads may share. It never creates its file."""
 
-    def __init__(self, path: Path, *, networked: bool = False) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.RLock()
-        # A write-ahead log needs shared memory, which processes on two hosts do not have.
-        journal, sync = ("DELETE", "EXTRA") if networked else ("WAL", "FULL")
         with self._explained():
             self._connection = sqlite3.connect(
                 f"{path.absolute().as_uri()}?mode=rw",
@@ -28,8 +26,10 @@ class Database:
                 check_same_thread=False,
             )
             self._connection.row_factory = sqlite3.Row
+            # A write-ahead log is quicker, but fails between hosts, is missed by a copy of the
+            # file, and before SQLite 3.51.3 could lose a commit when two processes wrote.
             self._connection.executescript(
-                f"PRAGMA journal_mode = {journal}; PRAGMA synchronous = {sync}"
+                "PRAGMA journal_mode = DELETE; PRAGMA synchronous = EXTRA"
             )
 
     def close(self) -> None:

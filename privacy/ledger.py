@@ -1,6 +1,6 @@
 """What each cohort of patients has spent, and which rounds have been used. Nothing is undone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .charges import Charge
@@ -58,11 +58,12 @@ class Ledger:
     def has_begun(self, study: str) -> bool:
         return self.database.first("SELECT 1 FROM begun WHERE study = ?", study) is not None
 
-    def reserve(self, study: str, cohorts: Iterable[str], charge: Charge) -> None:
+    def reserve(self, study: str, cohorts: Sequence[str], charge: Charge) -> None:
+        """A study that reads no cohort is listed too, since its masks must never be used again."""
         self.database.run("INSERT INTO begun VALUES (?, NULL)", study)
         self.database.run_many(
             "INSERT INTO charges VALUES (?, ?, ?, ?)",
-            [(study, cohort, charge.mu_squared, charge.slack) for cohort in cohorts],
+            [(study, cohort, charge.mu_squared, charge.slack) for cohort in cohorts or [""]],
         )
 
     def pin_blueprint(self, study: str, blueprint: str) -> None:

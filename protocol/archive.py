@@ -13,6 +13,7 @@ from typing import IO, Annotated, TypeVar
 
 from pydantic import AfterValidator, AwareDatetime
 
+from ..privacy.database import Database
 from ..records.drafts import replacing, require_unused, scratch_folder
 from ..study.errors import EpsiloError
 from ..study.files import open_stored
@@ -50,16 +51,20 @@ def back_up(home: Home, out: str | Path, *, by: str | None = None) -> Manifest:
     require_lasting(out)
     if out.resolve().is_relative_to(home.folder.resolve()):
         raise EpsiloError(f"{out}: This would be lost with the home. Choose a place outside it.")
-    made, names = datetime.now(UTC).replace(microsecond=0), [home.DATABASE]
+    made, others = datetime.now(UTC).replace(microsecond=0), home.OTHER_DATABASES
+    names = [home.DATABASE, *(name for name in others if (home.folder / name).exists())]
     home.log.verify()
     with scratch_folder(home.folder) as scratch, replacing(out) as draft:
         draft.touch(0o600)
-        # The database goes first: a later file does no harm, and a missing one would.
-        home.database.copy_to(copy := scratch / home.DATABASE)
-        with closing(sqlite3.connect(copy)) as marked, marked:
+        # Databases go first: a later file does no harm, and a missing one would.
+        for name in names:
+            with closing(Database(home.folder / name)) as database:
+                database.copy_to(scratch / name)
+        with closing(sqlite3.connect(scratch / home.DATABASE)) as marked, marked:
             marked.execute("INSERT INTO settings VALUES (?, '')", [UNSETTLED])
         with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
-            archive.write(copy, home.DATABASE)
+            for name in names:
+                archive.write(scratch / name, name)
             for name in _list_files(home):
                 try:
                     archive.write(home.folder / name, name)
@@ -82,6 +87,7 @@ def _allow_if_gone(error: OSError) -> None:
 
 def _list_files(home: Home) -> Iterator[str]:
     """Yield names in order, so an import's patients are read before a removal strikes them."""
+    databases = home.DATABASE, *home.OTHER_DATABASES
     for parent, folders, files in os.walk(home.folder, onerror=_allow_if_gone, followlinks=True):
         place = Path(parent).relative_to(home.folder)
         for names in folders, files:
@@ -89,7 +95,7 @@ def _list_files(home: Home) -> Iterator[str]:
                 name
                 for name in names
                 if not name.startswith(".")  # unfinished work
-                and (place.parts or not (name in _LEFT_OUT or name.startswith(home.DATABASE)))
+                and (place.parts or not (name in _LEFT_OUT or name.startswith(databases)))
             )
         yield from ((place / name).as_posix() for name in files)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from ..study.errors import EpsiloError
 from .certificates import Application, Credentials, host_of
-from .flower import ClientApp, Error, Message, new_context
+from .flower import ClientApp, Error, Message, grpc, new_context
 from .frames import (
     MAX_REQUEST_ARRAY,
     MAX_REQUEST_BODY,
@@ -15,7 +15,6 @@ from .frames import (
     VERSION,
     VERSION_KEY,
     Malformed,
-    grpc,
     read_message,
     write_message,
 )
@@ -32,12 +31,15 @@ _DIAGNOSES = {
         "Whatever answers there is not our coordinator. Check the address and this machine's "
         "clock, and exempt the address from TLS inspection."
     ),
-    ("alert",): "It does not accept our certificate. Ask its operator for a new invitation.",
     ("proxy",): "The HTTP proxy does not connect us. Check its address and its rules.",
     ("resol", "address lookup"): "The name {host!r} is not known here. Check its spelling and DNS.",
     ("refused",): "Nothing is listening there, or at the proxy. Is the coordinator serving?",
     ("timed out", "timeout", "deadline", "unreachable", "no route"): (
         "No answer comes. Check the network and the firewall."
+    ),
+    ("alert", "failed to connect"): (
+        "It hangs up, as it does on a certificate that it does not accept. If that lasts, run "
+        "`epsilo registry doctor`."
     ),
 }
 

@@ -1,9 +1,11 @@
-"""Flower, imported with its telemetry off. Its non-public names are used here and nowhere else."""
+"""Flower and gRPC, imported with their settings. Flower's non-public names are used only here."""
 
 import os
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we explain its errors ourselves
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # the other also asks for SRV and TXT records
 
 import logging
 import secrets
@@ -11,6 +13,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import grpc
 from flwr.app import (
     Array,
     ArrayRecord,
@@ -39,6 +42,7 @@ __all__ = [
     "MetricRecord",
     "RecordDict",
     "ServerApp",
+    "grpc",
     "new_context",
     "quietly",
     "stamp",

@@ -1,21 +1,13 @@
 """The link's wire format: a message is a header, then its body and its array in chunks."""
 
-import os
-
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we explain its errors ourselves
-os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # the other also asks for SRV and TXT records
-
 from collections.abc import Iterator
 from typing import Literal
 
-import grpc
 from pydantic import Field
 
 from ..study.frozen import Frozen
 from .flower import Array, Error, Message, RecordDict
 from .messages import pack_raw, unpack_raw
-
-__all__ = ["grpc"]
 
 VERSION = 1
 VERSION_KEY = "epsilo-protocol"
@@ -32,7 +24,7 @@ OPTIONS = (
     ("grpc.max_receive_message_length", CHUNK),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 120_000),  # on a slow line it waits behind a whole message
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )

@@ -13,7 +13,7 @@ from ..records.drafts import replacing
 from ..study.errors import EpsiloError
 from . import log
 from .identity import Identity
-from .storage import SEIZE, find_mount, require_lasting, require_locks
+from .storage import SEIZE, require_lasting, require_locks
 
 FORMAT = 1
 SECRET, LOCK = "identity.key", "service.lock"
@@ -27,6 +27,7 @@ _SCHEMA = "CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL);" +
 class Home:
     KIND: ClassVar[str]
     DATABASE: ClassVar[str]
+    OTHER_DATABASES: ClassVar[tuple[str, ...]] = ()
     SCHEMA: ClassVar[str]
     MADE_BY: ClassVar[str]
 
@@ -43,7 +44,7 @@ class Home:
                 f"{path} is missing, so nothing can be done. If `{self.MADE_BY}` made this folder, "
                 "restore the file from a backup."
             )
-        self.database = Database(path, networked=find_mount(path).is_networked)
+        self.database = Database(path)
         if (found := self.database.run("PRAGMA user_version")[0][0]) != FORMAT:
             remedy = "Upgrade Epsilo" if found > FORMAT else "Restore it from a backup"
             raise EpsiloError(f"{path}: Its format is {found}, not {FORMAT}. {remedy}.")

@@ -13,7 +13,7 @@ from cryptography import x509
 from ..study.errors import EpsiloError
 from ..study.fields import MAX_REGISTRIES
 from .certificates import Application, Authority, Denied, new_key
-from .flower import Message
+from .flower import Message, grpc
 from .frames import (
     MAX_COUNTS,
     MAX_REPLY_BODY,
@@ -22,7 +22,6 @@ from .frames import (
     VERSION,
     VERSION_KEY,
     Malformed,
-    grpc,
     read_message,
     write_message,
 )
@@ -118,11 +117,12 @@ class _Calls:
     def attend(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         """Send one request, read its reply, and so on. What is unanswered goes again next time."""
         with _refusing(context):
-            node = self._doorkeeper.identify(self._greet(context))
+            node = self._doorkeeper.identify(certificate := self._greet(context))
+            end = certificate.not_valid_after_utc.timestamp()
             self._board.plug(node, context.cancel)
             try:
                 yield b"welcome"
-                while context.is_active():
+                while context.is_active() and time.time() < end:
                     if (parcel := self._board.next_for(node)) is not None:
                         yield from write_message(parcel.message)
                         self._board.answer(parcel, _read_reply(frames, parcel.message))

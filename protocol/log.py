@@ -5,6 +5,7 @@ Nothing in it is computed from records, other than the digests of shares that we
 
 import heapq
 import math
+import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -39,6 +40,8 @@ class Entry(Frozen):
     event: str
     details: dict[str, JsonValue]
     previous: str
+    salt: str
+    """An entry's hash is sent, and could otherwise be matched against guesses."""
 
     @property
     def timestamp(self) -> float:
@@ -74,6 +77,7 @@ class Log:
                 event=event,
                 details=details,
                 previous=previous,
+                salt=secrets.token_hex(16),
             )
             text = entry.model_dump_json()
             signature = self.identity.sign("log", text)

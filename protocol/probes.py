@@ -27,7 +27,7 @@ def choose_proxy(address: str, given: str | None) -> str | None:
         with suppress(ValueError):
             if ipaddress.ip_address(host) in ipaddress.ip_network(exempt, strict=False):
                 return None
-        if host.endswith(exempt.lower()):
+        if f".{host}".endswith(f".{exempt.lower().removeprefix('.')}"):
             return None
     proxy = given or first("grpc_proxy", "https_proxy", "http_proxy")
     return proxy if proxy.startswith("http://") else None

@@ -17,9 +17,6 @@ IN_CONTAINER = "EPSILO_CONTAINER"
 SEIZE = "PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE"
 
 _MOUNTS = Path("/proc/self/mountinfo")
-_NETWORKED = re.compile(
-    r"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|wekafs|panfs|afs|ocfs2|gfs2|9p|virtiofs|vboxsf|fuse\b.*"
-)
 _LOCKS_ON_ONE_HOST = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl"}
 _RIVAL = f"import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).executescript({SEIZE!r})"
 
@@ -31,10 +28,6 @@ class Mount:
     """The folder of the file system that is shown at `point`."""
     kind: str = ""
     options: frozenset[str] = frozenset()
-
-    @property
-    def is_networked(self) -> bool:
-        return _NETWORKED.fullmatch(self.kind) is not None
 
 
 def find_mount(path: Path) -> Mount:

@@ -133,7 +133,7 @@ def combine(descent: Descent, sums: Mapping[str, Vector], training: Training) ->
 
 def _configure(descent: Descent, training: Training, registries: int) -> tuple[Any, list[Message]]:
     with flower.quietly():
-        strategy = _make(descent, training)
+        strategy = _make(descent, training, registries)
         for key, array in descent.memory.items():
             for form, (_, revive) in _FORMS.items():
                 if key.startswith(prefix := f"{form.__name__} "):
@@ -142,13 +142,14 @@ def _configure(descent: Descent, training: Training, registries: int) -> tuple[A
         return strategy, list(strategy.configure_train(*given))
 
 
-def _make(descent: Descent, training: Training) -> Any:
+def _make(descent: Descent, training: Training, registries: int) -> Any:
     adaptive = {"eta": _ADAPTIVE_STEP * descent.tolerance, "tau": 1e-3 * descent.tolerance}
     defaults = {
         "fedavgm": {"server_momentum": training.momentum},
         "fedprox": {"proximal_mu": 0.1},
         "fedadam": adaptive,
         "fedyogi": adaptive,
+        "trimmed-mean": {"beta": max(0.2, 1.01 / registries) if registries > 2 else 0},
         "krum": {"num_malicious_nodes": 1},
     }
     few = {"min_train_nodes": 1, "min_available_nodes": 1}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,10 @@ _shared: dict[str, Sequence[Run]] = {}  # in a worker, which so keeps its featur
 def connect(address: str) -> Iterator[ModuleType]:
     """Yield Ray, with its telemetry off. A connection that the caller made is used, and kept."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local":  # by default it listens on every interface, and asks for no token
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ["RAY_AUTH_MODE"] = "token"
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     try:
         ray = import_module("ray")
     except ImportError:

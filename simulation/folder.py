@@ -70,7 +70,7 @@ def store(folder: Path, entry: Entry, finished: Finished, model: dict[str, bytes
     if finished.model is not None:
         path = folder / "models" / finished.model
         with replacing(path) as draft:
-            draft.mkdir()
+            draft.mkdir(0o700)  # no guarantee protects it
             for name, content in model.items():
                 (draft / Path(name).name).write_bytes(content)
             if path.is_dir():  # this same run's, which was stopped before its record was written

@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 from typing import Self
 
-from ..client import enrolment, studies
+from ..client import enrolment, studies, witness
 from ..client.home import RegistryHome
+from ..privacy.policy import Policy
 from ..protocol.dialler import Unreachable
 from ..server.home import CoordinatorHome
 from ..server.members import invite
@@ -46,7 +47,9 @@ class LoopbackFederation:
         """Invite a registry, pin it with all of its peers, and run it with these `options`."""
         invite(self.hub, name, invitation := self.folder / f"{name}.invite")
         deadline = time.monotonic() + _START_UP
-        home = enrolment.establish(self.folder / name, name, max_epsilon=max_epsilon, delta=1e-5)
+        policy = Policy(max_epsilon=max_epsilon, delta=1e-5)
+        home = RegistryHome.establish(self.folder / name, name, policy)
+        witness.appoint(home, self.folder / f"{name}.witness")
         while name not in self.homes:
             try:
                 self.homes[name] = enrolment.join(invitation, home.folder)

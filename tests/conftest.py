@@ -10,6 +10,7 @@ from hypothesis import settings
 from stock_flower import ISOLATED, is_isolated
 
 os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112 (gRPC's own spelling)
+os.environ["EPSILO_WITNESSES"] = "off"  # so that none is left in the user's own folder
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")

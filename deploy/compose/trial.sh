@@ -2,6 +2,7 @@
 # Does for trial.yaml, once, what three operators would each do for themselves.
 set -eu
 cd /state
+export EPSILO_WITNESSES=/state/witnesses
 
 if [ ! -e password ]; then
     password=$(python -c 'import secrets; print(secrets.token_urlsafe(12))')

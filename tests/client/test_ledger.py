@@ -13,7 +13,8 @@ import pytest
 
 from epsilo.client import enrolment, registry, studies
 from epsilo.client.home import RegistryHome
-from epsilo.client.store import add_records, remove_patient
+from epsilo.client.removal import remove_patient
+from epsilo.client.store import add_records
 from epsilo.privacy.ledger import Ledger
 from epsilo.privacy.policy import Refusal
 from epsilo.protocol.identity import Identity
@@ -179,6 +180,7 @@ def test_a_restored_copy_is_noticed_and_gives_nothing_back(alone, tmp_path):
     copy_ledger(tmp_path / "backup.db", home.folder / "ledger.db")
     assert consortium.spent() == [0]
 
+    assert Refusal.RESTORED in consortium.train(make_study(name="meanwhile")).detail
     assert Refusal.BUDGET in consortium.train(make_study(name="again")).detail
     add(home, make_reports(5, seed=8), cohort="later")
     assert list(home.budget().cohorts.values()) == pytest.approx([3, 3], abs=1e-4)

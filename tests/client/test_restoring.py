@@ -5,9 +5,12 @@ import zipfile
 
 import pytest
 
-from epsilo.client import witness
+from epsilo.client import enrolment, witness
 from epsilo.client.home import RegistryHome
+from epsilo.client.quality_log import open_quality_log
+from epsilo.client.removal import remove_patient
 from epsilo.client.restoring import restore
+from epsilo.client.store import latest_snapshot, read_snapshot
 from epsilo.privacy.policy import Refusal
 from epsilo.protocol.archive import back_up
 from epsilo.protocol.messages import Proposal
@@ -122,7 +125,7 @@ def test_an_honest_coordinator_corrects_a_statement_and_charges_nothing_twice(ba
     back_up(bare.home, bare.backup)
     bare.consortium.train(make_study())
     bare.consortium.homes["a"] = restore(bare.backup, bare.new, spent=[stated]).home
-    assert Refusal.BUDGET in bare.consortium.train(make_study(name="again")).detail
+    assert bare.consortium.train(make_study(name="again")).state == "failed"
     assert bare.consortium.spent() == [THREE]
 
 
@@ -144,6 +147,9 @@ def test_a_witness_that_is_missing_altered_or_foreign_is_not_believed(story, tmp
     story.witness.write_text(moved.read_text().replace('mu_squared\\":0.', 'mu_squared\\":0.0'))
     with pytest.raises(EpsiloError, match="was altered"):
         restore(story.backup, story.new)
+    with pytest.raises(EpsiloError, match="only one can be the latest"):
+        restore(story.backup, story.new, witness_at=moved)
+    story.witness.unlink()
     restored = restore(story.backup, story.new, witness_at=moved)
     assert (restored.forgotten, witness.location(restored.home)) == (THREE, moved)
 
@@ -201,8 +207,9 @@ def test_a_witness_that_has_moved_leaves_no_stale_one_and_replaces_no_other_file
 def test_a_witness_that_is_only_away_is_not_left_behind_to_vouch_for_too_little(story, tmp_path):
     back_up(story.home, story.backup)
     story.witness.parent.rename(tmp_path / "unmounted")
-    with pytest.raises(EpsiloError, match="--witness-lost"):
-        witness.appoint(story.home, tmp_path / "other.witness")
+    for place in tmp_path / "other.witness", story.witness:
+        with pytest.raises(EpsiloError, match="--witness-lost"):
+            witness.appoint(story.home, place)
     with pytest.raises(EpsiloError, match="--witness-lost"):
         restore(story.backup, story.new, spent=[0])
     assert restore(story.backup, story.new, spent=[0], witness_lost=True).witness is None
@@ -240,3 +247,54 @@ def test_a_backup_cannot_name_files_outside_the_home(bare, tmp_path):
     with pytest.raises(EpsiloError, match="altered"):
         restore(bare.backup, bare.new, spent=[0])
     assert victim.read_text() == "kept"
+
+
+def test_a_new_home_has_a_witness_unless_its_operator_wants_none(tmp_path, monkeypatch):
+    monkeypatch.delenv(witness.FOLDER)
+    monkeypatch.setattr(witness, "user_state_path", lambda *names, **options: tmp_path / "state")
+    home = enrolment.establish(tmp_path / "a", "a", max_epsilon=8)
+    assert [witness.check(home)] == list((tmp_path / "state").iterdir())
+    witness.appoint(home, None)
+    assert witness.location(enrolment.establish(home.folder, "a")) is None
+
+
+def test_a_restore_undoes_no_removal_pin_or_change_of_policy(story):
+    def patients(home):
+        read = read_snapshot(home, make_study(), latest_snapshot(home))
+        return set(read.patients.grouping.identifiers)
+
+    gone, back = sorted(before := patients(story.home))[:2]
+    remove_patient(story.home, back)
+    add(story.home, make_reports(30, seed=1))
+    story.home.trust(["a" * 64])
+    back_up(story.home, story.backup)
+    story.home.trust(["a" * 64], remove=True)
+    story.home.set_policy(max_epsilon=2)
+    remove_patient(story.home, gone)
+    assert gone not in story.witness.read_text()
+    home = restore(story.backup, story.new).home
+    assert patients(home) == before - {gone}
+    assert (home.policy.max_epsilon, "a" * 64 in home.pins) == (2, False)
+
+
+def test_a_witness_that_is_older_than_the_backup_is_not_believed(story):
+    early = story.witness.read_bytes()
+    story.spend()
+    back_up(story.home, story.backup)
+    story.witness.write_bytes(early)
+    with pytest.raises(EpsiloError, match="This witness is an old copy"):
+        restore(story.backup, story.new)
+
+
+def test_a_forgotten_study_that_read_no_cohort_does_not_use_its_masks_again(story):
+    back_up(story.home, story.backup)
+    study = make_study(data={"dataset": "pathology", "cohorts": ["later"]})
+    propose(story.home, proposal := submit(story.consortium.hub, study))
+    assert ask(story.home, round_of(proposal))[0] == "yes"
+    assert propose(restore(story.backup, story.new).home, proposal) == Refusal.RESTORED
+
+
+def test_a_backup_holds_the_verdicts_of_a_database_that_is_in_use(story):
+    (log := open_quality_log(story.home)).append("promoted", model="a")
+    back_up(story.home, story.backup)
+    assert open_quality_log(restore(story.backup, story.new).home).verify() == log.verify()

@@ -2,13 +2,8 @@ import polars as pl
 import pytest
 
 from epsilo.client import enrolment
-from epsilo.client.store import (
-    add_records,
-    latest_snapshot,
-    missing_columns,
-    read_snapshot,
-    remove_patient,
-)
+from epsilo.client.removal import remove_patient
+from epsilo.client.store import add_records, latest_snapshot, missing_columns, read_snapshot
 from epsilo.records.sources import Source
 from epsilo.study import pieces
 from epsilo.study.errors import EpsiloError
@@ -46,6 +41,12 @@ def test_a_known_record_is_replaced_but_not_in_an_earlier_snapshot(home):
 def test_adding_a_file_twice_changes_nothing(home):
     for _ in range(2):
         add(home, table(("p", "one"), ("p", "two"), columns=("patient_id", "text")))
+    assert held(home) == [("p", "one"), ("p", "two")]
+
+
+def test_a_record_named_null_replaces_no_other(home):
+    for text in "one", "two":
+        add(home, table(("p", "NULL", text)))
     assert held(home) == [("p", "one"), ("p", "two")]
 
 

@@ -77,7 +77,6 @@ def set_up(engine):
     for host in registries:
         host.run(f"epsilo registry trust {prints}")
         host.run(f"epsilo registry add /data/{host.name}.csv --dataset pathology")
-        host.run(f"epsilo registry witness /backup/{host.name}.witness")
         host.run(f"epsilo registry backup --out /backup/{host.name}.zip")
     return hub, *registries
 

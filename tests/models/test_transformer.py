@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from epsilo.client import registry
-from epsilo.client.store import remove_patient
+from epsilo.client.removal import remove_patient
 from epsilo.evaluation.prediction import Predictor
 from epsilo.models.design import build_coder, require_usable, sketch_blueprint
 from epsilo.models.saved import load_model

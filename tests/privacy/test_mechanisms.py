@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import linalg, stats
 from scipy.sparse import csr_array
 
-from epsilo.client.store import remove_patient
+from epsilo.client.removal import remove_patient
 from epsilo.privacy.accounting import account, plan_epsilon
 from epsilo.privacy.calibration import plan_study
 from epsilo.privacy.clipping import Rule

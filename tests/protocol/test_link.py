@@ -12,8 +12,8 @@ import pytest
 from epsilo.client import enrolment, registry, service, studies
 from epsilo.protocol import dialler, listener
 from epsilo.protocol.certificates import Authority, Credentials, new_key, request_certificate
-from epsilo.protocol.flower import ClientApp, Message
-from epsilo.protocol.frames import SERVICE, VERSION, VERSION_KEY, grpc
+from epsilo.protocol.flower import ClientApp, Message, grpc
+from epsilo.protocol.frames import SERVICE, VERSION, VERSION_KEY
 from epsilo.protocol.identity import digest
 from epsilo.protocol.messages import pack_raw, to_array, unpack_raw
 from epsilo.protocol.switchboard import LinkGrid, Switchboard

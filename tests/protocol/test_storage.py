@@ -78,13 +78,6 @@ def test_locks_that_other_hosts_do_not_see_are_refused(mount, kind, option):
         establish(mount("/", kind, f"rw,{option}"))
 
 
-@pytest.mark.parametrize(("kind", "journal"), [("nfs4", "delete"), ("ext4", "wal")])
-def test_a_ledger_on_a_network_needs_no_shared_memory(mount, kind, journal):
-    home = establish(mount("/", kind, "rw,local_lock=none"))
-    assert home.database.run("PRAGMA journal_mode")[0][0] == journal
-    assert len(home.log.verify()) == 2
-
-
 @pytest.mark.skipif(not shutil.which("cc"), reason="it needs a C compiler")
 @pytest.mark.parametrize(("error", "cause"), [("0", "a second process"), ("ENOSYS", "I/O error")])
 def test_storage_that_ignores_or_lacks_locks_is_refused(tmp_path, error, cause):

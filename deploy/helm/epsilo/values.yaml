@@ -4,7 +4,7 @@ imagePullSecrets: []
 storage:  # the home. It outlives the release.
   size: 20Gi
   className: ""
-backupClaim: ""  # an existing claim on other storage, mounted at /backup
+backupClaim: ""  # an existing claim on other storage, mounted at /backup for backups and the witness
 resources:  # with the CUDA image, add limits: {nvidia.com/gpu: 1}
   requests: {cpu: "1", memory: 4Gi}
 nodeSelector: {}

@@ -49,6 +49,7 @@ spec:
               value: {{ ternary "0.0.0.0" "127.0.0.1" .Values.console.exposed }}:{{ $port }}
             - {name: EPSILO_CONSOLE_URL, value: {{ quote .Values.console.url }}}
             {{- if $registry }}
+            - {name: EPSILO_WITNESSES, value: {{ empty .Values.backupClaim | ternary "/state/witnesses" "/backup" }}}
             {{- with .Values.registry }}
             - {name: EPSILO_INVITATION, value: /invitation/invitation}
             - {name: EPSILO_MAX_EPSILON, value: {{ required "registry.maxEpsilon: Give the limit." .maxEpsilon | quote }}}
