@@ -122,7 +122,8 @@ class LinearCoder(nn.Module):
             is_extra = places[codes] < 0
             columns = np.where(is_extra, len(kept) + np.arange(codes.shape[1]), places[codes])
             evidence = np.dstack([matches.evidence[records], is_extra / np.float32(2)])
-            arrays = np.where(is_extra, codes, NO_CODE), columns, evidence
+            extra = np.where(is_extra, codes, NO_CODE)
+            arrays = extra.astype(np.int16), columns.astype(np.int32), evidence  # they are kept
             candidates.append(Candidates(*map(self.place, arrays)))
         return Batch(self.place(words), self.place(along), candidates)
 
@@ -136,8 +137,9 @@ class LinearCoder(nn.Module):
     def read(self, batch: Batch) -> tuple[list[Scores], Tensor]:
         """Return the scores, and the context features that the second pass used."""
         weights = self.words * self.word_scales
-        logits = batch.words @ weights + self.priors + self.context[-1] * self.context_scales[-1]
-        logits = logits.addr(batch.along, self.common @ weights, alpha=-1)
+        biases = self.priors + self.context[-1] * self.context_scales[-1]
+        logits = (batch.words @ weights).add_(biases)
+        logits.addr_(batch.along, self.common @ weights, alpha=-1)
         columns = [*self.sizes, len(self.priors) - sum(self.sizes)]
         *by_task, abstaining = logits.split(columns, dim=1)
         first = [
@@ -164,7 +166,7 @@ class LinearCoder(nn.Module):
         fits = candidates.evidence.double() @ (self.evidence[task] * self.evidence_scale)
         kept = self.place(self._kept[task]).expand(len(own), -1)
         return Scores(
-            torch.cat([kept, candidates.extra], dim=1),
+            torch.cat([kept, candidates.extra.long()], dim=1),
             torch.cat([own, extra], dim=1).scatter_add_(1, candidates.columns, fits),
         )
 
