@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from .homes import By, HomePath, StudyName, Verify, say_log
+from .homes import By, HomePath, StudyName, Verify, say_log, warn_if_idle
 from .local import StudyPath
-from .output import Json, new_app, say, say_json, say_table, show_progress
+from .output import Json, new_app, say, say_json, say_table, show_progress, warn
 from .running import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
 
 if TYPE_CHECKING:
@@ -95,10 +95,13 @@ def revoke(name: Registry, home: HomePath, by: By = None) -> None:
 def submit(study: StudyPath, home: HomePath, by: By = None) -> None:
     """Propose a study to its registries."""
     opened = _open(home)
-    from ..server import submission
+    from ..server import members, submission
 
     proposal = submission.submit(opened, study, by=by)
     say(f"Submitted {proposal.name}. It starts once approved by {', '.join(proposal.members)}.")
+    if invited := [own.name for own in members.list_standings(opened) if own.state == "invited"]:
+        warn(f"Invited but not joined, and so left out: {', '.join(invited)}.")
+    warn_if_idle(opened)
 
 
 @app.command(epilog="Example: epsilo coordinator wait tcga-coding --home hub --out model/")
@@ -111,9 +114,11 @@ def wait(
     """Wait for a study to finish, and fetch its model."""
     from ..server import studies
 
+    if studies.find_named(opened := _open(home), study).state in studies.OPEN:
+        warn_if_idle(opened)
     with show_progress() as progress:
         model = studies.wait(
-            _open(home),
+            opened,
             study,
             out,
             timeout=timeout,
@@ -144,9 +149,15 @@ def status(home: HomePath, json: Json = False) -> None:
     say_table(["Registry", "State"], ([member.name, member.state] for member in standings))
     say()
     say_table(["Study", "State"], ([study.name, study] for study in studies))
+    warn_if_idle(opened)
 
 
 @app.command(epilog="Example: epsilo coordinator log --home hub --verify")
-def log(home: HomePath, verify: Verify = False, json: Json = False) -> None:
+def log(
+    home: HomePath,
+    verify: Verify = False,
+    replies: Annotated[bool, Option("--replies", help="Also list each round's replies.")] = False,
+    json: Json = False,
+) -> None:
     """Verify and show the signed log."""
-    say_log(_open(home), verify=verify, json=json)
+    say_log(_open(home), verify=verify, json=json, without="" if replies else "reply")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from .homes import By, HomePath, StudyName
+from .homes import By, HomePath, StudyName, open_registry, warn_if_idle
 from .local import say_summary
 from .output import Json, new_app, say, say_json, say_table, warn
 
@@ -16,18 +16,22 @@ if TYPE_CHECKING:
 app = new_app()
 
 _ARRIVAL = 60.0  # seconds
+_UNPINNED = (
+    "The coordinator could have invented the members that are not pinned, and then take away their "
+    "noise. Approve it all the same?"
+)
 
 
 @app.command(epilog="Example: epsilo registry studies --home utah")
 def studies(home: HomePath, json: Json = False) -> None:
     """List the studies that have been proposed here."""
-    from ..client.home import RegistryHome
     from ..client.listing import list_studies
 
-    rows = list_studies(RegistryHome(home))
+    rows = list_studies(opened := open_registry(home))
     if json:
         return say_json(rows)
     say_table(["Study", "State", "Because"], ([r.name, r.state, r.reason or ""] for r in rows))
+    warn_if_idle(opened)
 
 
 @app.command(epilog="Example: epsilo registry approve tcga-coding --home utah")
@@ -40,26 +44,22 @@ def approve(
 ) -> None:
     """Show what a study asks and costs, then approve it."""
     from ..client import studies
-    from ..client.home import RegistryHome
 
-    opened = RegistryHome(home)
-    case = studies.find_named(opened, study, wait=wait, on_wait=_say_waiting)
+    opened = open_registry(home)
+    case = studies.find_named(opened, study, wait=wait, on_wait=warn)
     if case.state == "approved":
         return say(f"{study} is already approved.")
     review = studies.review(opened, case)
     _say_review(review)
     say("\nYour records, as the study would read them. These figures stay here.")
     say_summary(studies.summarise_records(opened, case))
-    question = "Approve it, with members that are not pinned?" if review.unpinned else "Approve it?"
+    question = _UNPINNED if review.unpinned else "Approve it?"
     if not (yes or typer.confirm(f"\n{question}")):
         say("Not approved. It stays pending until you approve or reject it.")
         raise typer.Exit(1)
     studies.approve(opened, case, by=by, accept_unpinned=not yes and bool(review.unpinned))
     say(f"\n{study} is approved. It is charged when every member has approved and it begins.")
-
-
-def _say_waiting() -> None:
-    warn("Waiting for the coordinator to propose it.")
+    warn_if_idle(opened)
 
 
 def _say_review(review: "Review") -> None:
@@ -101,8 +101,7 @@ def withdraw(study: StudyName, home: HomePath, by: By = None) -> None:
 
 def _decline(study: str, home: HomePath, by: str | None, *, wait: float) -> None:
     from ..client import studies
-    from ..client.home import RegistryHome
 
-    opened = RegistryHome(home)
-    case = studies.find_named(opened, study, wait=wait, on_wait=_say_waiting)
+    opened = open_registry(home)
+    case = studies.find_named(opened, study, wait=wait, on_wait=warn)
     say(f"{study} is {studies.decline(opened, case, by=by)}.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from .output import say, say_json, say_table
+from .output import say, say_json, say_table, warn
 
 if TYPE_CHECKING:
     from ..client.home import RegistryHome
@@ -17,7 +17,7 @@ StudyName = Annotated[str, Argument(metavar="STUDY", help="The study's name.")]
 Verify = Annotated[bool, Option("--verify", help="Only say whether the log is intact.")]
 
 
-def say_log(home: "Home", *, verify: bool, json: bool) -> None:
+def say_log(home: "Home", *, verify: bool, json: bool, without: str = "") -> None:
     intact = home.log.attest() if verify else None
     entries = [] if intact else home.log.verify()
     if json:
@@ -31,9 +31,16 @@ def say_log(home: "Home", *, verify: bool, json: bool) -> None:
             (
                 [e.sequence, e.time, e.event, ", ".join(f"{k}: {v}" for k, v in e.gist.items())]
                 for e in entries
+                if e.event != without
             ),
         )
     say(str(intact))
+
+
+def warn_if_idle(home: "Home") -> None:
+    if not home.is_served():
+        service = "registry run" if home.KIND == "registry" else "coordinator serve"
+        warn(f"`epsilo {service}` is not running on {home.folder}, and no study moves without it.")
 
 
 def open_registry(folder: Path) -> "RegistryHome":

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from typing import Annotated
 
 import typer
+import typer.core
+
+typer.core.HAS_RICH = False  # or Typer 0.20 puts backslashes in plain help
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[
@@ -22,6 +25,7 @@ def new_app(help: str = "", example: str = "") -> typer.Typer:
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
+        suggest_commands=False,  # Click does
         pretty_exceptions_enable=False,  # its tracebacks show variables, which may hold records
     )
 

@@ -38,13 +38,19 @@ Labelled = Annotated[
 ]
 GatesPath = Annotated[Path | None, Option("--gates", help="A TOML file of thresholds.")]
 
+_NO_RECORDS = "Give a file of labelled reports, or a registry's --home."
 _SHOWN_CONFUSIONS = 3
 _SHOWN_COVERAGES = 0.2, 0.4, 0.6, 0.8, 0.9, 1.0
 
 
 def find_folder(model: str, home: Path | None) -> Path:
-    if home is None or Path(model).exists():
+    if Path(model).exists():
         return Path(model)
+    if home is None:
+        raise EpsiloError(
+            f"{model}: There is no such folder. Give a model's, or a registry's --home to name one "
+            "of its models."
+        )
     from ..client.shelf import find_model
 
     return find_model(open_registry(home), model).folder
@@ -65,7 +71,7 @@ def _read_cases(
 
         return Cases.read(source, model.study, by)
     if home is None:
-        raise EpsiloError("Give a file of labelled reports, or a registry's --home.")
+        raise EpsiloError(_NO_RECORDS)
     from ..client.oversight import read_held_back
 
     return read_held_back(open_registry(home), model, by=by)
@@ -108,9 +114,9 @@ def _say_survey(found: "Survey") -> None:
     )
 
 
-def say_figures(tasks: "Mapping[str, Figures]") -> None:
+def _say_figures(tasks: "Mapping[str, Figures]", macro_f1: str = "Macro-F1") -> None:
     say_table(
-        ["Task", "Accuracy", "Macro-F1", "Calibration error"],
+        ["Task", "Accuracy", macro_f1, "Calibration error"],
         (
             [n, f.accuracy or "", f.macro_f1 or "", f.calibration_error or ""]
             for n, f in tasks.items()
@@ -126,7 +132,7 @@ def say_figures(tasks: "Mapping[str, Figures]") -> None:
 def _say_evaluation(found: "Evaluation") -> None:
     largest = max(found.tasks.values(), key=lambda own: own.records)
     say(f"{largest.patients:,} patients, {largest.records:,} records, with 95% intervals\n")
-    say_figures(found.tasks)
+    _say_figures(found.tasks)
     for column, groups in found.groups.items():
         say(f"\nAccuracy by {column}")
         rows = (
@@ -190,7 +196,7 @@ def recalibrate(
         (recalibrated := measurement.recalibrate(opened, cases, **wanted)).save(out)
     assert recalibrated.assessment is not None
     tasks = recalibrated.assessment.tasks
-    say_figures({name: own.figures for name, own in tasks.items()})
+    _say_figures({name: own.figures for name, own in tasks.items()}, "Macro-F1 of common codes")
     say("".join(f"\n{name}: {own.reason}" for name, own in tasks.items() if own.reason))
     say(f"Wrote {out}. It carries no guarantee, so protect it as you would the records.")
 
@@ -218,13 +224,14 @@ def gate(
     thresholds, opened = load_gates(gates), open_model(model, home, device)
     rival = None if against is None else open_model(against, home, device)
     with open_source(records, mapping, linkage) as source:
-        if home is None:
-            cases = source or _read_cases(opened, None, None, None)
-            verdict = judge(thresholds, opened, cases, against=rival)
-        else:
+        if home is not None:
             registry = open_registry(home)
             rival = rival or oversight.load_in_service(registry, device=device)
             verdict = oversight.vet(registry, thresholds, opened, source, against=rival, by=by)
+        elif source is not None:
+            verdict = judge(thresholds, opened, source, against=rival)
+        else:
+            raise EpsiloError(_NO_RECORDS)
     _conclude(verdict, json, is_logged=home is not None)
 
 

@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..study.errors import EpsiloError
-from . import decisions
+from . import decisions, holdings
 from .homes import By, HomePath, Verify, given, open_registry, say_log
-from .local import Linkage, MappingPath, Records, open_source, say_unused
 from .output import Device, Json, new_app, say, say_json, say_table, warn
 from .running import Account, Console, ConsoleUrl, LogFormat, Remove, change_account, running
 
 app = new_app("Run a registry's side.", example="epsilo registry budget --home utah")
+app.add_typer(holdings.app)
 app.add_typer(decisions.app)
 
 MaxEpsilon = Annotated[
@@ -39,7 +39,8 @@ def join(
 
     limits = given(max_epsilon=max_epsilon, delta=delta)
     joined = enrolment.join(invitation, home, route=enrolment.Route(address, proxy), **limits)
-    say(f"Joined as {joined['name']}. Next: `epsilo registry add` and `epsilo registry run`.")
+    say(f"Joined as {joined['name']}. Next, `epsilo registry add` your records.")
+    say("Send your `fingerprint` to the other registries, `trust` theirs, and then `run`.")
 
 
 @app.command(epilog="Example: epsilo registry init utah --home utah --max-epsilon 8")
@@ -56,48 +57,6 @@ def init(
     say(f"Made {home}.")
 
 
-@app.command(epilog="Example: epsilo registry add reports.parquet --home utah --dataset pathology")
-def add(
-    records: Records,
-    home: HomePath,
-    dataset: Annotated[str, Option(help="The name by which studies ask for these records.")],
-    patient: Annotated[
-        str, Option(help="The column that says who a patient is. NAACCR's own serves as this.")
-    ] = "patient_id",
-    mapping: MappingPath = None,
-    linkage: Linkage = None,
-    cohort: Annotated[
-        str | None, Option(help="The cohort for patients who are new. By default, this year.")
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Add records, and keep their mapping. Studies that are already approved do not see them."""
-    from ..client.store import add_records
-
-    opened = open_registry(home)
-    with open_source(records, mapping, linkage) as source:
-        added = add_records(opened, source, dataset=dataset, patient=patient, cohort=cohort)
-    if json:
-        return say_json(added)
-    say(
-        f"Added {added.records:,} records of {added.patients:,} patients to {dataset}. "
-        f"New patients, in cohort {added.cohort}: {added.new_patients:,}."
-    )
-    if added.kept_mapping:
-        say("They were read with the mapping of the last import; --mapping gives another.")
-    say_unused(added.rejected, added.skipped_files)
-
-
-@app.command(epilog="Example: epsilo registry remove 0012345 --home utah")
-def remove(
-    patient: Annotated[str, Argument(help="The patient's identifier.")], home: HomePath
-) -> None:
-    """Delete a patient's records, from running studies too."""
-    from ..client.removal import remove_patient
-
-    say(f"Records deleted: {remove_patient(open_registry(home), patient):,}.")
-
-
 @app.command(epilog="Example: epsilo registry fingerprint --home utah")
 def fingerprint(home: HomePath) -> None:
     """Print this registry's fingerprint. Send it to the peers, but not through the coordinator."""
@@ -106,14 +65,20 @@ def fingerprint(home: HomePath) -> None:
 
 @app.command(epilog="Example: epsilo registry trust FINGERPRINT FINGERPRINT --home utah")
 def trust(
-    fingerprints: Annotated[list[str], Argument(help="As their own operators gave them.")],
     home: HomePath,
+    fingerprints: Annotated[
+        list[str] | None,
+        Argument(help="As their own operators gave them. With none, list the pins."),
+    ] = None,
     remove: Annotated[bool, Option("--remove", help="Unpin them instead.")] = False,
     by: By = None,
 ) -> None:
     """Pin other registries, so that the coordinator cannot invent members."""
-    (opened := open_registry(home)).trust(fingerprints, remove=remove, by=by)
-    say(f"Peers pinned: {len(opened.pins) - 1}.")
+    opened = open_registry(home)
+    if fingerprints:
+        opened.trust(fingerprints, remove=remove, by=by)
+    peers = sorted(opened.pins - {opened.identity.member.fingerprint})
+    say("\n".join([f"Peers pinned: {len(peers)}.", *peers]))
 
 
 @app.command(epilog="Example: epsilo registry run --home utah")

@@ -40,7 +40,7 @@ def predict(
     from ..records.drafts import require_unused
 
     for path in () if overwrite else filter(None, (out, explain)):
-        require_unused(path)
+        require_unused(path, "Give --overwrite")
     from ..evaluation.prediction import Predictor
 
     predictor = Predictor(open_model(model, home, device))
@@ -55,10 +55,12 @@ def predict(
         )
     if predictor.model.study.family != "class":
         return say(f"Wrote the predictions for {coded.records:,} records to {out}.")
-    say(
-        f"Wrote the codes of {coded.records:,} records to {out}. "
-        f"{coded.automatic:,} need no review at all."
+    say(f"Wrote the codes of {coded.records:,} records to {out}.\n")
+    say_table(
+        ["Task", "Coded automatically", "To review"],
+        ([task, f"{n:,}", f"{coded.records - n:,}"] for task, n in coded.by_task.items()),
     )
+    say(f"\nRecords with a code to review: {coded.records - coded.automatic:,}.")
 
 
 @app.command(epilog="Example: epsilo adapt model/ our-reports.csv --out our-model/")

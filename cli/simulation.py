@@ -226,10 +226,16 @@ def _say_frame(
 
 def _say_results(results: "Results", folder: Path) -> None:
     from ..models.quality import TITLES
+    from ..simulation.tables import tabulate_references
 
     titles = {"noise": "Noise", "epsilon": "Epsilon", "accuracy": "Accuracy"}
     titles |= TITLES | {"mean_error": "Mean error", "coverage": "Coded automatically"}
-    _say_frame(results.summary(), titles | {"membership_auc": "Attack's AUC"})
+    _say_frame(summary := results.summary(), titles | {"membership_auc": "Attack's AUC"})
+    if len(references := tabulate_references(results)):
+        say("\nWith no noise, on all records pooled and at a registry alone:\n")
+        _say_frame(references, {"baseline": "Baseline"} | titles)
+    if "coverage" in summary and summary["coverage"].max() == 0:
+        say("\nThe held-back patients did not show the study's abstention.accuracy for any task.")
     say(f"\nThe report is {(folder / 'report.html').absolute()}")
 
 
@@ -248,9 +254,10 @@ def synth(
     from ..records.drafts import require_unused
     from ..simulation.synthetic import write_reports, write_study
 
-    for path in (None if overwrite else out), study:
-        if path is not None:
-            require_unused(path)
+    if not overwrite:
+        require_unused(out, "Give --overwrite")
+    if study is not None:
+        require_unused(study)
     with show_progress() as progress:
         write_reports(out, patients, registries=registries, seed=seed, progress=progress)
     if study is not None:

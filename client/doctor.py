@@ -2,11 +2,9 @@
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-
-import pyarrow
-import pyarrow.parquet
 
 from ..protocol import storage
 from ..study.errors import EpsiloError
@@ -15,6 +13,7 @@ from .enrolment import CREDENTIALS, DIRECT, Route
 from .findings import Finding
 from .home import RegistryHome
 from .link_checks import check_link
+from .store import count_rows, list_imports
 
 _ROOM = 5 * 10**9  # bytes, for a large model's weights, its latest share and its cache
 
@@ -113,17 +112,9 @@ def _check_backup(home: RegistryHome) -> Finding:
 
 
 def _check_data(home: RegistryHome) -> Finding:
-    rows: dict[str, int] = {}
-    for number, dataset in home.database.run("SELECT number, dataset FROM imports"):
-        path = folder = home.folder / "records" / str(number)
-        try:
-            pyarrow.parquet.read_metadata(path := folder / "patients.parquet")
-            for path in folder.glob("records-*.parquet"):
-                rows[dataset] = rows.get(dataset, 0) + pyarrow.parquet.read_metadata(path).num_rows
-        except (OSError, pyarrow.ArrowException):
-            raise EpsiloError(
-                f"{path} is missing or damaged. Restore the home from a backup."
-            ) from None
+    rows = Counter[str]()
+    for own in list_imports(home):
+        rows[own.dataset] += count_rows(home, own.number)
     if not any(rows.values()):
         return Finding("data", "warning", "There are no records. Run `epsilo registry add`.")
     listed = "; ".join(f"{dataset}, {count:,} rows" for dataset, count in rows.items())

@@ -51,13 +51,37 @@ def establish(folder: str | Path, name: str, **policy: object) -> RegistryHome:
     """Make a registry's home with this policy, or change the policy of one that exists."""
     folder, name = Path(folder), validate(_Given, {"name": name}).name
     if not RegistryHome.exists(folder):
+        if "max_epsilon" not in policy:
+            raise EpsiloError(
+                "A new registry needs a limit: the most that any patient may spend, over all "
+                "studies for ever. Give --max-epsilon, such as 8."
+            )
         home = RegistryHome.establish(folder, name, validate(Policy, policy))
-    elif (home := RegistryHome(folder))["name"] != name:
-        raise EpsiloError(f"{folder} is the home of {home['name']!r}, not of {name!r}.")
-    elif policy:
-        home.set_policy(by=None, **policy)
+    else:
+        home = _open_as(folder, name)
+        if policy:
+            home.set_policy(by=None, **policy)
     witness.appoint_first(home)
     return home
+
+
+def _open_as(folder: Path, name: str) -> RegistryHome:
+    """A home that has never taken part may be renamed, since it may have had a wrong invitation."""
+    if (home := RegistryHome(folder))["name"] == name:
+        return home
+    if has_joined(home) or home.database.first("SELECT 1 FROM studies"):
+        raise EpsiloError(
+            f"{folder} is the home of {home['name']!r}, not of {name!r}. Check the invitation, or "
+            "give another --home."
+        )
+    with home.database.transaction():
+        home["name"] = name
+        home.log.append("renamed", registry=name)
+    return RegistryHome(folder)
+
+
+def has_joined(home: RegistryHome) -> bool:
+    return (home.folder / CREDENTIALS).exists()
 
 
 def join(
@@ -71,6 +95,8 @@ def join(
 
 
 def read_credentials(home: RegistryHome, route: Route = DIRECT) -> Credentials:
+    if not has_joined(home):
+        raise EpsiloError(f"{home.folder}: This has not joined yet. Run `epsilo registry join`.")
     return route.apply(Credentials.read(home.folder / CREDENTIALS))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..privacy import ledger
 from ..privacy.policy import Policy
-from ..protocol.home import Home, operator
+from ..protocol.home import DATABASES, Home, operator
 from ..study.errors import EpsiloError
 from ..study.validation import validate
 from . import witness
@@ -44,7 +44,7 @@ class Budget:
 
 class RegistryHome(Home):
     KIND = "registry"
-    DATABASE = "ledger.db"
+    DATABASE = DATABASES[KIND]
     OTHER_DATABASES = (QUALITY,)
     SCHEMA = ledger.SCHEMA + _SCHEMA
     MADE_BY = "epsilo registry join"

@@ -90,7 +90,8 @@ class DurableRegistry:
             return self._make_ready(case)
         except Refused as refused:
             studies.close(home, case, "refused", refused.refusal, by=_POLICY)
-            _logger.info(f"This registry refuses {case.proposal.name}, because {refused}.")
+            reason = studies.explain(home, case, refused.refusal)
+            _logger.info(f"This registry refuses {case.proposal.name}, because {reason}.")
             raise
 
     def _make_ready(self, case: Case) -> bool:

@@ -32,7 +32,7 @@ def rehearse(study: Study, plan: Plan, device: torch.device) -> None:
         # MT-CNN its largest table.
         ids = np.resize(np.arange(0, load_tokenizer(tokenizer).get_vocab_size(), SEATS), _WORDS + 2)
         lengths = np.array([_WORDS, 1, 1])
-        vars(reports.corpus)["subwords"] = Tokens.join([ids.astype(np.int32)], [lengths])
+        reports.corpus.assume_subwords(Tokens.join([ids.astype(np.int32)], [lengths]))
     blueprint, everyone = sketch_blueprint(study).model_dump_json(), np.arange(2)
     if study.family != "counts":
         gradients = reports.gradients(blueprint)

@@ -1,4 +1,4 @@
-"""Deletes a patient's records. Their cohort stays, and so does a note that they were removed."""
+"""Deletes a patient's records, or an import's. Cohorts stay, and so does a note of the removal."""
 
 import shutil
 from collections.abc import Sequence
@@ -15,12 +15,18 @@ from .cohorts import concealer
 from .home import RegistryHome
 from .store import (
     PATIENTS,
+    REMOVED,
+    import_folder,
     latest_snapshot,
+    list_imports,
     list_pieces,
     read_stored,
     recover_imports,
     write_stored,
 )
+
+_EVERYONE = "*"
+"""Stands in a note for all the patients of one import."""
 
 
 def remove_patient(home: RegistryHome, identifier: str) -> int:
@@ -39,15 +45,37 @@ def remove_patient(home: RegistryHome, identifier: str) -> int:
     return removed
 
 
+def remove_import(home: RegistryHome, number: int) -> int:
+    """Delete an import's records, and return how many. Those that they replaced stand again."""
+    with home.database.transaction():
+        if all(own.number != number for own in list_imports(home)):
+            raise EpsiloError(f"No import has the number {number}. See `epsilo registry imports`.")
+        removed = _empty(home, number)
+        _note(home, [(_EVERYONE, number)])
+    witness.keep_up(home)
+    return removed
+
+
 def remove_again(home: RegistryHome, removals: Sequence[tuple[str, int]]) -> None:
     """Repeat those of a witness's removals that a restored home has forgotten."""
     known = set(map(tuple, home.database.run("SELECT * FROM removals")))
     if forgotten := [removal for removal in removals if removal not in known]:
         conceal, latest = concealer(home), dict(sorted(forgotten))
         for folder in home.subfolder("records").glob("[!.]*/"):
-            present = stems(read_stored(folder / PATIENTS)[PATIENT])[0]
+            present = _list_stems(folder)
             _strike(folder, [s for s in present if latest.get(conceal(s), 0) >= int(folder.name)])
+            if (_EVERYONE, int(folder.name)) in forgotten:
+                _empty(home, int(folder.name))
         _note(home, forgotten)
+
+
+def _empty(home: RegistryHome, number: int) -> int:
+    home.database.run("UPDATE imports SET columns = ? WHERE number = ?", REMOVED, number)
+    return _strike(folder := import_folder(home, number), _list_stems(folder))
+
+
+def _list_stems(folder: Path) -> list[str]:
+    return stems(read_stored(folder / PATIENTS)[PATIENT])[0].to_list()
 
 
 def _strike(folder: Path, wanted: list[str]) -> int:

@@ -12,7 +12,15 @@ from ..protocol import dialler
 from ..protocol.certificates import Credentials
 from ..study.errors import EpsiloError
 from .app import build_app
-from .enrolment import CREDENTIALS, DIRECT, Route, establish, join, read_credentials, renew
+from .enrolment import (
+    DIRECT,
+    Route,
+    establish,
+    has_joined,
+    join,
+    read_credentials,
+    renew,
+)
 from .home import RegistryHome
 from .registry import DurableRegistry
 
@@ -35,16 +43,9 @@ class Link:
     """When a request last failed, and why. The text may quote a record."""
 
 
-def has_joined(home: RegistryHome) -> bool:
-    return (home.folder / CREDENTIALS).exists()
-
-
 def prepare(folder: Path, invitation: Path, **policy: object) -> RegistryHome:
     """Return a home for `run`. If it has joined, the invitation and `policy` are ignored."""
-    if not RegistryHome.exists(folder):
-        if "max_epsilon" not in policy:
-            raise EpsiloError("A new registry needs a limit. Give --max-epsilon with --invitation.")
-    elif has_joined(home := RegistryHome(folder)):
+    if RegistryHome.exists(folder) and has_joined(home := RegistryHome(folder)):
         return home
     return establish(folder, Credentials.read(invitation).name, **policy)
 
@@ -86,6 +87,8 @@ def run(
     with home.occupied():
         if invitation is not None and not has_joined(home):
             _persist(lambda: join(invitation, home.folder, route=route), link, stopping)
+        if not stopping.is_set():
+            read_credentials(home)  # so that a lack of them is told once
         threading.Thread(target=_keep_renewing, args=(home, route, stopping), daemon=True).start()
         link.is_working = True
         try:

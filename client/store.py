@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Literal
 
 import polars as pl
+from pyarrow import ArrowException
+from pyarrow.parquet import read_metadata
 
 from ..records.drafts import replacing, scratch_folder
 from ..records.identifiers import stems
@@ -33,6 +35,9 @@ from .cohorts import assign_cohorts
 from .home import RegistryHome
 
 _ABOUT, PATIENTS, _COHORT = "about.json", "patients.parquet", "the cohort"
+REMOVED = "false"
+"""What an import that was removed has in place of its columns."""
+
 _PIECE = "records-{:06}.parquet"
 
 
@@ -64,6 +69,15 @@ class Added:
     """Whether the mapping of an earlier import was used."""
     rejected: list[Rejection]
     skipped_files: list[str]
+
+
+@dataclass(frozen=True)
+class Import:
+    number: int
+    dataset: str
+    cohort: str
+    columns: list[str] | None
+    """As in `_About`."""
 
 
 def add_records(
@@ -107,7 +121,7 @@ def add_records(
             write_stored(
                 pl.DataFrame({PATIENT: intake.patients, _COHORT: cohorts}), staged / PATIENTS
             )
-            with replacing(_folder(home, _register(home, about))) as draft:
+            with replacing(import_folder(home, _register(home, about))) as draft:
                 staged.rename(draft)
     kept = source.mapping is None and mapping != Mapping()
     skipped = [str(path) for path in intake.source.skipped]
@@ -117,8 +131,8 @@ def add_records(
 def _latest_mapping(home: RegistryHome, dataset: str) -> Mapping:
     with home.database.transaction():
         recover_imports(home)
-    number = home.database.run("SELECT max(number) FROM imports WHERE dataset = ?", dataset)[0][0]
-    return Mapping() if number is None else _read_about(_folder(home, number)).mapping
+    numbers = [own.number for own in list_imports(home) if own.dataset == dataset]
+    return _read_about(import_folder(home, numbers[-1])).mapping if numbers else Mapping()
 
 
 def _register(home: RegistryHome, about: _About) -> int:
@@ -130,7 +144,7 @@ def _register(home: RegistryHome, about: _About) -> int:
 
 def recover_imports(home: RegistryHome) -> None:
     """Take back the imports that a restored ledger does not know. Call it in a transaction."""
-    while (folder := _folder(home, latest_snapshot(home) + 1)).exists():
+    while (folder := import_folder(home, latest_snapshot(home) + 1)).exists():
         for (cohort,), own in read_stored(folder / PATIENTS).group_by(_COHORT):
             _assign(home, own[PATIENT], cohort, folder)
         _register(home, _read_about(folder))
@@ -154,7 +168,7 @@ def _assign(
     def refuse(patient: str) -> EpsiloError:
         readings, earlier = pl.concat(stems(pl.Series([patient]))).implode(), ""
         for number in range(1, latest_snapshot(home) + 1):
-            known = read_stored(_folder(home, number) / PATIENTS)[PATIENT]
+            known = read_stored(import_folder(home, number) / PATIENTS)[PATIENT]
             first, second = (reading.is_in(readings) for reading in stems(known))
             earlier = next((f", {own!r}," for own in known.filter(first | second)), earlier)
         return EpsiloError(
@@ -163,6 +177,25 @@ def _assign(
         )
 
     return assign_cohorts(home, patients, cohort, refuse)
+
+
+def list_imports(home: RegistryHome) -> list[Import]:
+    """Return them oldest first, without those that were removed."""
+    query = "SELECT number, dataset, cohort, columns FROM imports WHERE columns != ? ORDER BY 1"
+    rows = home.database.run(query, REMOVED)
+    return [Import(**dict(row) | {"columns": json.loads(row["columns"])}) for row in rows]
+
+
+def count_rows(home: RegistryHome, number: int) -> int:
+    """Return how many an import holds, from its files' footers."""
+    path = folder = import_folder(home, number)
+    try:
+        read_metadata(path := folder / PATIENTS)
+        return sum(read_metadata(path := piece).num_rows for piece in list_pieces(folder))
+    except (OSError, ArrowException):
+        raise EpsiloError(
+            f"{path} is missing or damaged. Restore the home from a backup."
+        ) from None
 
 
 def latest_snapshot(home: RegistryHome) -> int:
@@ -194,9 +227,9 @@ def read_snapshot(
     def read_pieces() -> Iterator[pl.DataFrame]:
         for number in _imports(home, study, snapshot):
             # A removal strikes this file last, so it lists everyone who is read below.
-            patients = read_stored(_folder(home, number) / PATIENTS)
+            patients = read_stored(import_folder(home, number) / PATIENTS)
             unwanted = patients[PATIENT].filter(~patients[_COHORT].is_in(cohorts)).implode()
-            for path in list_pieces(_folder(home, number)):
+            for path in list_pieces(import_folder(home, number)):
                 records = read_stored(path, keys).filter(~pl.col(PATIENT).is_in(unwanted))
                 yield records.with_columns(pl.col(PART) + (number << 32))
 
@@ -204,13 +237,11 @@ def read_snapshot(
 
 
 def _imports(home: RegistryHome, study: StudyFile, snapshot: int) -> dict[int, list[str] | None]:
-    query = "SELECT number, columns FROM imports WHERE dataset = ? AND number <= ? ORDER BY 1"
-    return {
-        row[0]: json.loads(row[1]) for row in home.database.run(query, study.data.dataset, snapshot)
-    }
+    wanted = (own for own in list_imports(home) if own.dataset == study.data.dataset)
+    return {own.number: own.columns for own in wanted if own.number <= snapshot}
 
 
-def _folder(home: RegistryHome, number: int) -> Path:
+def import_folder(home: RegistryHome, number: int) -> Path:
     return home.folder / "records" / str(number)
 
 

@@ -17,7 +17,7 @@ from ..study import plugins
 from ..study.errors import EpsiloError, suggest
 from ..study.schema import Study
 from .home import RegistryHome
-from .store import latest_snapshot, missing_columns, read_snapshot, study_cohorts
+from .store import latest_snapshot, list_imports, missing_columns, read_snapshot, study_cohorts
 from .workspace import Workspace
 
 MAX_PENDING = 50
@@ -82,22 +82,27 @@ def list_cases(home: RegistryHome) -> list[Case]:
 
 
 def find_named(
-    home: RegistryHome, name: str, *, wait: float = 0, on_wait: Callable[[], None] = lambda: None
+    home: RegistryHome,
+    name: str,
+    *,
+    wait: float = 0,
+    on_wait: Callable[[str], None] = lambda text: None,
 ) -> Case:
     """Return the latest study of this name, waiting a while for it to be proposed."""
     start, query = time.monotonic(), "SELECT digest FROM studies WHERE name = ? ORDER BY rowid DESC"
+    told = ""
     while True:
         row = home.database.first(query, name)
         case = find(home, row[0]) if row else None
         overdue = time.monotonic() - start >= (min(wait, _SETTLING) if case else wait)
         if case and (case.is_open or overdue):
             return case
+        names = [row[0] for row in home.database.run("SELECT DISTINCT name FROM studies")]
+        hint = suggest(name, names) if names else "Is `epsilo registry run` connected?"
         if overdue:
-            names = [row[0] for row in home.database.run("SELECT DISTINCT name FROM studies")]
-            hint = suggest(name, names) if names else "Is `epsilo registry run` connected?"
             raise EpsiloError(f"No study named {name!r} has been proposed here. {hint}")
-        on_wait()
-        on_wait = lambda: None  # noqa: E731
+        if not (case or told):
+            on_wait(told := f"Waiting for the coordinator to propose {name!r}. {hint}")
         time.sleep(0.1)
 
 
@@ -181,12 +186,26 @@ def approve(
 def _require_approvable(home: RegistryHome, case: Case) -> Charge:
     name, now = case.proposal.name, find(home, case.digest) or case
     if now.state != "pending":
-        reason = f", because {now.refusal}" if now.refusal else ""
+        reason = f", because {explain(home, now, now.refusal)}" if now.refusal else ""
         raise EpsiloError(f"{name} awaits no decision: it is {now.state} at this registry{reason}.")
     try:
         return screen(home, case)
     except Refused as refused:
-        raise EpsiloError(f"This registry cannot approve {name}, because {refused}.") from None
+        reason = explain(home, case, refused.refusal)
+        raise EpsiloError(f"This registry cannot approve {name}, because {reason}.") from None
+
+
+def explain(home: RegistryHome, case: Case, refusal: Refusal) -> str:
+    """Tell the operator more than the coordinator is told."""
+    if refusal != Refusal.COLUMNS:
+        return refusal
+    dataset, held = case.study.data.dataset, {own.dataset for own in list_imports(home)}
+    if dataset not in held:
+        others = f", only {', '.join(map(repr, sorted(held)))}" if held else ""
+        return f"it has no data set {dataset!r}{others}"
+    if missing := ", ".join(map(repr, missing_columns(home, case.study, case.snapshot))):
+        return f"its data set {dataset!r} lacks {missing}; a --mapping can rename your columns"
+    return refusal
 
 
 def close(

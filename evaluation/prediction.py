@@ -1,6 +1,7 @@
 """Codes new reports with a trained model."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import polars.selectors as cs
 
 from ..models.corpus import Corpus
 from ..models.glossary import NO_CODE
@@ -46,6 +48,8 @@ class Coded:
     records: int
     automatic: int
     """Those that need no review of any code."""
+    by_task: dict[str, int]
+    """Those that need none of one task's."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +165,6 @@ class Predictor:
                 f"{out}: XML is a copy of one NAACCR XML file. Give one, or write .csv."
             )
         tumors = describe_tumors(self.model.study, mapping, out, only_auto) if is_xml else None
-        self._warn_of_abstention()
         # Files may have different identifiers, so the header is known only once all are read.
         with scratch_folder(out.absolute().parent) as folder:
             spool = _Spool(folder, 0 if explain is None else explained)
@@ -181,13 +184,15 @@ class Predictor:
                 texts, coded = spool.read_first()
                 names = list(spool.identifiers)
                 write_explanations(self.model, texts, coded, names, Path(explain), source.progress)
+        self._warn_of_abstention()
         source.warn_of_skipped()
         if spool.wordless and self.model.study.data.is_text_only:
             text = self.model.study.data.text
             _logger.warning(
                 f"{spool.wordless:,} records have no words under {text!r}, so no codes."
             )
-        return Coded(spool.records, spool.automatic)
+        by_task = {task: spool.automatic[task] for task in self.model.study.tasks}
+        return Coded(spool.records, spool.automatic["record"], by_task)
 
     def _warn_of_abstention(self) -> None:
         if self.model.study.family != "class":
@@ -241,7 +246,8 @@ class _Spool:
         self._folder, self._first, self._pieces = folder, first, 0
         self._texts = pl.Series(dtype=pl.String)
         self.identifiers: dict[str, None] = {}
-        self.records = self.automatic = self.wordless = 0
+        self.records = self.wordless = 0
+        self.automatic = Counter[str]()
 
     def add(self, texts: pl.Series, identifiers: pl.DataFrame, coded: pl.DataFrame) -> None:
         self._texts.append(texts.head(self._first - len(self._texts)).alias(""))
@@ -249,8 +255,8 @@ class _Spool:
         self._pieces += 1
         self.identifiers |= dict.fromkeys(identifiers.columns)
         self.records += len(coded)
-        if "record_status" in coded:
-            self.automatic += int((coded["record_status"] == "auto").sum())
+        for column in coded.select(cs.ends_with("_status") & cs.string()):
+            self.automatic[column.name.removesuffix("_status")] += int((column == "auto").sum())
         self.wordless += coded.get_column(
             "record_confidence", default=coded.to_series()
         ).null_count()

@@ -65,12 +65,15 @@ class Corpus:
     def subwords(self) -> Tokens:
         """As the study's public tokenizer cuts them."""
 
-        def cut() -> NDArray[np.int32]:  # one array, so that it is stored whole or not at all
-            tokens = cut_subwords(self.study.attachments.tokenizer or "", self.texts)
-            return np.concatenate([np.diff(tokens.starts), tokens.ids], dtype=np.int32)
+        def cut() -> NDArray[np.int32]:
+            return _pack(cut_subwords(self.study.attachments.tokenizer or "", self.texts))
 
         lengths, ids = np.split(self._keep("subwords", cut), [len(self.texts)])
         return Tokens(ids, np.cumsum(np.append(0, lengths), dtype=np.int64))
+
+    def assume_subwords(self, tokens: Tokens) -> None:
+        """Take `tokens` for what the tokenizer would give, before they are first needed."""
+        self._kept["subwords"] = _pack(tokens)
 
     def keep_vectors(self, width: int) -> NDArray[np.float32]:
         """Return a place for what a frozen encoder makes of each text. It starts as zeros."""
@@ -80,6 +83,11 @@ class Corpus:
         if name not in self._kept:
             self._kept[name] = _open(self.folder / f"{name}.npy", make) if self.folder else make()
         return self._kept[name]
+
+
+def _pack(tokens: Tokens) -> NDArray[np.int32]:
+    """Return one array, so that it is stored whole or not at all."""
+    return np.concatenate([np.diff(tokens.starts), tokens.ids], dtype=np.int32)
 
 
 def _open(path: Path, make: Callable[[], NDArray]) -> NDArray:

@@ -17,6 +17,7 @@ from .storage import SEIZE, require_lasting, require_locks
 
 FORMAT = 1
 SECRET, LOCK = "identity.key", "service.lock"
+DATABASES = {"registry": "ledger.db", "coordinator": "coordinator.db"}
 ACCOUNTS = "console accounts"
 UNSETTLED = "unsettled"
 """A setting that only the copy of a database in a backup has."""
@@ -40,6 +41,9 @@ class Home:
                 f"{error.filename}: {error.strerror}. Give the folder that `{self.MADE_BY}` made."
             ) from None
         if not (path := self.folder / self.DATABASE).exists():
+            for kind, name in DATABASES.items():
+                if (self.folder / name).exists():
+                    raise EpsiloError(f"{folder} is a {kind}'s home. Use `epsilo {kind}` on it.")
             raise EpsiloError(
                 f"{path} is missing, so nothing can be done. If `{self.MADE_BY}` made this folder, "
                 "restore the file from a backup."
@@ -103,6 +107,16 @@ class Home:
         require_locks(self.folder)
         with self.locked():
             yield
+
+    def is_served(self) -> bool:
+        """Return whether a service holds the lock."""
+        if (path := self.folder / LOCK).exists():
+            with closing(sqlite3.connect(path, timeout=0)) as lock:
+                try:
+                    lock.execute("PRAGMA user_version")
+                except sqlite3.OperationalError:
+                    return True
+        return False
 
     @contextmanager
     def locked(self) -> Iterator[None]:

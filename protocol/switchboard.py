@@ -1,7 +1,8 @@
 """Flower's `Grid` at the coordinator: it holds each message until its registry has replied."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from .flower import BareGrid, Message, stamp
@@ -19,49 +20,79 @@ class Switchboard:
     """Joins any number of studies' grids to one line for each connected registry."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.parcels: dict[tuple[object, int], Parcel] = {}
-        """By grid and node, oldest first."""
+        self._lock = threading.RLock()
+        self._answered = threading.Condition(self._lock)
+        self._posted = defaultdict[int, threading.Condition](
+            lambda: threading.Condition(self._lock)
+        )
+        self._parcels = defaultdict[int, dict[object, Parcel]](dict)
+        """By node and then by sender, oldest first."""
         self._lines: dict[int, Callable[[], object]] = {}
 
     def connected(self) -> list[int]:
-        with self.changed:
+        with self._lock:
             return list(self._lines)
 
     def plug(self, node: int, hang_up: Callable[[], object]) -> None:
         """Take a node's new line. After a partition its old one may still seem alive."""
-        with self.changed:
+        with self._lock:
             self.cut(node)
             self._lines[node] = hang_up
 
     def unplug(self, node: int, hang_up: Callable[[], object]) -> None:
-        with self.changed:
+        with self._lock:
             if self._lines.get(node) == hang_up:
                 del self._lines[node]
 
     def cut(self, node: int) -> None:
-        with self.changed:
+        with self._lock:
             if hang_up := self._lines.pop(node, None):
                 hang_up()
+
+    def post(self, sender: object, message: Message) -> None:
+        """It replaces the sender's earlier message to that node."""
+        with self._lock:
+            self._parcels[node := message.metadata.dst_node_id].pop(sender, None)
+            self._parcels[node][sender] = Parcel(message)
+            self._posted[node].notify_all()
 
     def next_for(self, node: int) -> Parcel | None:
         """Return the node's oldest unanswered parcel, or None after a short wait."""
 
         def find() -> Parcel | None:
-            own = (parcel for (_, to), parcel in self.parcels.items() if to == node)
-            return next((parcel for parcel in own if parcel.reply is None), None)
+            return next((own for own in self._parcels[node].values() if own.reply is None), None)
 
-        with self.changed:
-            return self.changed.wait_for(find, timeout=5 * _WAIT)
+        with self._lock:
+            return self._posted[node].wait_for(find, timeout=5 * _WAIT)
 
     def answer(self, parcel: Parcel, reply: Message) -> None:
-        with self.changed:
+        with self._lock:
             parcel.reply = reply
-            self.changed.notify_all()
+            self._answered.notify_all()
+
+    def collect(self, sender: object, wanted: Collection[str]) -> list[Message]:
+        """Return the replies that have come, after a short wait if there are none."""
+
+        def take() -> list[Message]:
+            replies = []
+            for parcels in self._parcels.values():
+                own = parcels.get(sender)
+                if own and own.reply is not None and own.message.metadata.message_id in wanted:
+                    replies.append(own.reply)
+                    del parcels[sender]
+            return replies
+
+        with self._lock:
+            return self._answered.wait_for(take, timeout=_WAIT)
+
+    def forget(self, sender: object) -> None:
+        with self._lock:
+            for parcels in self._parcels.values():
+                parcels.pop(sender, None)
 
 
 class LinkGrid(BareGrid):
-    """One study's grid. A message to a node replaces this grid's earlier one to that node."""
+    """One study's grid."""
 
     def __init__(self, switchboard: Switchboard) -> None:
         super().__init__()
@@ -72,32 +103,13 @@ class LinkGrid(BareGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         identifiers = []
-        with self._board.changed:
-            for message in messages:
-                identifiers.append(stamp(message))
-                self._board.parcels.pop(key := (self, message.metadata.dst_node_id), None)
-                self._board.parcels[key] = Parcel(message)
-            self._board.changed.notify_all()
+        for message in messages:
+            identifiers.append(stamp(message))
+            self._board.post(self, message)
         return identifiers
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        """Return the replies that have come, after a short wait if there are none."""
-        wanted, parcels = set(message_ids), self._board.parcels
-
-        def find() -> dict[tuple[object, int], Message]:
-            return {
-                key: parcel.reply
-                for key, parcel in parcels.items()
-                if parcel.reply is not None and parcel.message.metadata.message_id in wanted
-            }
-
-        with self._board.changed:
-            replies = self._board.changed.wait_for(find, timeout=_WAIT)
-            for key in replies:
-                del parcels[key]
-        return list(replies.values())
+        return self._board.collect(self, set(message_ids))
 
     def close(self) -> None:
-        with self._board.changed:
-            for key in [key for key in self._board.parcels if key[0] is self]:
-                del self._board.parcels[key]
+        self._board.forget(self)

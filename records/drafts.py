@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 from ..study.errors import EpsiloError
 
 
-def require_unused(path: Path) -> None:
+def require_unused(path: Path, remedy: str = "Move it") -> None:
     """Refuse a path that holds anything."""
     with _explained(path):
         if any(path.iterdir()) if path.is_dir() else path.exists():
-            raise EpsiloError(f"{path}: This already exists. Move it, or choose another name.")
+            raise EpsiloError(f"{path}: This already exists. {remedy}, or choose another name.")
 
 
 @contextmanager

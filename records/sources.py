@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -136,6 +137,8 @@ Files = str | Path | Source
 
 
 def as_source(files: Files) -> Source:
+    if not isinstance(files, Source | str | os.PathLike):
+        raise EpsiloError(f"Give the path of the records, not a {type(files).__name__}.")
     return files if isinstance(files, Source) else Source.of(files)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..protocol.certificates import Address, Authority
-from ..protocol.home import Home
+from ..protocol.home import DATABASES, Home
 from ..study.frozen import Frozen
 from ..study.validation import validate
 
@@ -33,7 +33,7 @@ class Endpoint(Frozen):
 
 class CoordinatorHome(Home):
     KIND = "coordinator"
-    DATABASE = "coordinator.db"
+    DATABASE = DATABASES[KIND]
     SCHEMA = _SCHEMA
     MADE_BY = "epsilo coordinator init"
 

@@ -110,8 +110,8 @@ class DurableJournal:
         yield
 
     def revoked(self) -> set[str]:
-        members = list(enrolled(self._home).values())
-        return {member.name for member in self._proposal.roster if member not in members}
+        members = {member.name: member for member in enrolled(self._home).values()}
+        return {name for name, own in self._proposal.members.items() if members.get(name) != own}
 
     def witness(self, registry: str) -> Reply | None:
         identity = self._proposal.members[registry].identity

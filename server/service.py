@@ -86,6 +86,8 @@ def serve(
             pulse.beat = None
             for conductor in conductors.values():
                 conductor.join()
+            with suppress(EpsiloError):
+                note_connected(home, [])
 
 
 def _default_listener(address: str) -> str:

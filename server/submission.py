@@ -68,7 +68,10 @@ def submit(home: CoordinatorHome, study: Study | str | Path, *, by: str | None =
 
 def _choose_roster(study: Study, members: dict[str, Member]) -> tuple[Member, ...]:
     if not members:
-        raise EpsiloError("No registry has joined. Invite one with `epsilo coordinator invite`.")
+        raise EpsiloError(
+            "No registry has joined yet. Each needs an `epsilo coordinator invite`, and must run "
+            "`epsilo registry join` with it."
+        )
     names = dict.fromkeys(study.federation.registries or members)
     for name in names:
         if name not in members:

@@ -1,5 +1,6 @@
 """Conducts a sweep: hands out the runs that are not done yet, and keeps each as it ends."""
 
+import logging
 import platform
 import threading
 import time
@@ -19,6 +20,8 @@ from .workers import work_here
 
 _LIBRARIES = "epsilo", "torch", "numpy", "scipy", "flwr", "opacus", "dp-accounting"
 _TABLES_EVERY = 10.0  # seconds
+
+_logger = logging.getLogger(__name__)
 
 
 def list_versions() -> dict[str, str]:
@@ -59,6 +62,10 @@ def run_all(
             elif runs:
                 keeper.show("Waiting for the cluster")
                 work_on_ray(ray, runs, settings, keeper.keep, saves=bool(out))
+        except KeyboardInterrupt:
+            if out:
+                _logger.warning(f"Stopped. {out} keeps the runs that ended; add --resume to go on.")
+            raise
         finally:
             if out and len(results.runs):
                 results.write(out)

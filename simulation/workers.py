@@ -92,8 +92,8 @@ class _Team:
             _logger.warning(f"The runs take turns, since no other process can have them: {error}")
             return
         for device in devices:
-            process = ProcessPoolExecutor(1, initializer=_receive, initargs=[packed, os.getpid()])
-            thread = threading.Thread(target=self._feed, args=(process, device))
+            process = ProcessPoolExecutor(1, initializer=_start, initargs=[os.getpid()])
+            thread = threading.Thread(target=self._feed, args=(process, device, packed))
             self._members.append((process, thread))
             thread.start()
 
@@ -105,9 +105,10 @@ class _Team:
         for _, thread in self._members:
             thread.join()
 
-    def _feed(self, process: ProcessPoolExecutor, device: str) -> None:
+    def _feed(self, process: ProcessPoolExecutor, device: str, packed: bytes) -> None:
         try:
-            process.submit(int).result()  # it is ready
+            # As a task, since a process that died while it was given its arguments would hang us.
+            process.submit(_receive, packed).result()
             while self._hand_out(process, device):
                 pass
         except Exception as error:
@@ -135,11 +136,14 @@ class _Team:
         return True
 
 
-def _receive(packed: bytes, parent: int) -> None:
-    global _runs
+def _start(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process ends the others
     if os.name == "posix":  # elsewhere an orphan keeps its parent's number
         threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+
+
+def _receive(packed: bytes) -> None:
+    global _runs
     _runs = pickle.loads(packed)
 
 

@@ -18,7 +18,8 @@ from .validation import validate
 
 def load_study(path: str | Path) -> Study:
     """Return the study in a TOML file. Paths inside it are relative to the file."""
-    path = Path(path)
+    if format_suffix(path := Path(path)) in (*READERS.keys() - {".txt"}, ".xml", ".hl7"):
+        raise EpsiloError(f"{path}: This is a file of records. Give the study's .toml file first.")
     study = validate(StudyFile, _list_files(read_toml(path), path), source=path)
     if study.model.start is not None:
         start = {"start": str((path.parent / study.model.start).absolute())}

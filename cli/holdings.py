@@ -1,0 +1,82 @@
+"""The commands that add and delete a registry's records."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..study.errors import EpsiloError
+from .homes import HomePath, open_registry
+from .local import Linkage, MappingPath, Records, open_source, say_unused
+from .output import Json, new_app, say, say_json, say_table
+
+app = new_app()
+
+
+@app.command(epilog="Example: epsilo registry add reports.parquet --home utah --dataset pathology")
+def add(
+    records: Records,
+    home: HomePath,
+    dataset: Annotated[str, Option(help="The name by which studies ask for these records.")],
+    patient: Annotated[
+        str, Option(help="The column that says who a patient is. NAACCR's own serves as this.")
+    ] = "patient_id",
+    mapping: MappingPath = None,
+    linkage: Linkage = None,
+    cohort: Annotated[
+        str | None, Option(help="The cohort for patients who are new. By default, this year.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Add records, and keep their mapping. Studies that are already approved do not see them."""
+    from ..client.store import add_records
+
+    opened = open_registry(home)
+    with open_source(records, mapping, linkage) as source:
+        added = add_records(opened, source, dataset=dataset, patient=patient, cohort=cohort)
+    if json:
+        return say_json(added)
+    say(
+        f"Added {added.records:,} records of {added.patients:,} patients to {dataset}. "
+        f"New patients, in cohort {added.cohort}: {added.new_patients:,}."
+    )
+    if added.kept_mapping:
+        say("They were read with the mapping of the last import; --mapping gives another.")
+    say_unused(added.rejected, added.skipped_files)
+
+
+@app.command(epilog="Example: epsilo registry imports --home utah")
+def imports(home: HomePath, json: Json = False) -> None:
+    """List what has been added, with the columns that studies can ask for."""
+    from ..client.store import count_rows, list_imports
+
+    opened = open_registry(home)
+    rows = [(own, count_rows(opened, own.number)) for own in list_imports(opened)]
+    if json:
+        return say_json([vars(own) | {"records": count} for own, count in rows])
+    say_table(
+        ["Import", "Data set", "Cohort", "Records", "Columns"],
+        (
+            [own.number, own.dataset, own.cohort, f"{count:,}", ", ".join(own.columns or ["any"])]
+            for own, count in rows
+        ),
+    )
+
+
+@app.command(epilog="Example: epsilo registry remove 0012345 --home utah")
+def remove(
+    home: HomePath,
+    patient: Annotated[str | None, Argument(help="The patient's identifier.")] = None,
+    number: Annotated[
+        int | None, Option("--import", help="In place of a patient, the number of an import.")
+    ] = None,
+) -> None:
+    """Delete a patient's records, or an import's, from running studies too."""
+    from ..client.removal import remove_import, remove_patient
+
+    if patient is not None and number is None:
+        deleted = remove_patient(open_registry(home), patient)
+    elif number is not None and patient is None:
+        deleted = remove_import(open_registry(home), number)
+    else:
+        raise EpsiloError("Give either a patient's identifier, or --import.")
+    say(f"Records deleted: {deleted:,}.")
