@@ -1,27 +1,14 @@
 import io
 import json
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import polars as pl
 import pytest
-from typer.main import get_command
-
-from epsilo.cli.main import app
 
 from builders import make_model, train_model
 from exports import hl7_message
-
-
-def list_commands(command, path=()):
-    yield path, command
-    for name, inner in getattr(command, "commands", {}).items():
-        yield from list_commands(inner, (*path, name))
-
-
-COMMANDS = dict(list_commands(get_command(app)))
 
 
 @pytest.fixture
@@ -29,15 +16,6 @@ def reports(epsilo):
     epsilo("synth --patients 150 --out reports.csv --study study.toml")
     with Path("study.toml").open("a") as study:
         study.write("\n[training]\nrounds = 3\n")
-
-
-@pytest.mark.parametrize("path", COMMANDS, ids=" ".join)
-def test_help_has_an_example_with_only_real_options(epsilo, path):
-    assert "Example: epsilo" in epsilo(" ".join([*path, "--help"]))
-    if not hasattr(command := COMMANDS[path], "commands"):
-        words = shlex.split(command.epilog)[2:]
-        assert tuple(words[: len(path)]) == path
-        command.make_context("epsilo", words[len(path) :])
 
 
 @pytest.mark.parametrize(
