@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from epsilo.evaluation.metrics import compare
-from epsilo.models import glossary, linear
+from epsilo.models import bags, glossary, linear
 from epsilo.records.reading import read_records
 from epsilo.simulation import sweep
 from epsilo.simulation.synthetic import write_reports, write_study
@@ -164,7 +164,7 @@ def ideas(data, scratch):
         "Larger scales for described words": patch.object(linear, "_DESCRIBED_BOOST", 0),
         "Site guides subsite": patch.object(linear, "find_parents", lambda study: {}),
         "The second pass": patch.object(linear, "_CONTEXT_SCALE", 0),
-        "Prominence of words": patch.object(linear, "_PROMINENCE", 0),
+        "Prominence of words": patch.object(bags, "_PROMINENCE", 0),
         "Removing the common direction": overriding("common", 0),
     }
     for title, removal in removals.items():

@@ -54,7 +54,7 @@ def appoint_witness(
     lost: Lost = False,
     by: By = None,
 ) -> None:
-    """Move the file, outside the home, by which a restore forgets no charge and no removal."""
+    """Move the witness. By that file, a restore forgets no charge and no removal."""
     from ..client import witness
     from ..client.home import RegistryHome
 
@@ -76,7 +76,7 @@ def restore_registry(
     lost: Lost = False,
     by: By = None,
 ) -> None:
-    """Restore a home into a new folder, and charge what was spent after the backup."""
+    """Restore a home into a new folder. What was spent after the backup is charged."""
     from ..client.restoring import restore
     from ..study.guarantee import format_epsilon
 

@@ -46,7 +46,7 @@ def add(
 
 @app.command(epilog="Example: epsilo registry imports --home utah")
 def imports(home: HomePath, json: Json = False) -> None:
-    """List what has been added, with the columns that studies can ask for."""
+    """List the records that have been added, and their columns."""
     from ..client.store import count_rows, list_imports
 
     opened = open_registry(home)
@@ -70,7 +70,7 @@ def remove(
         int | None, Option("--import", help="In place of a patient, the number of an import.")
     ] = None,
 ) -> None:
-    """Delete a patient's records, or an import's, from running studies too."""
+    """Delete a patient's records, or an import's. Running studies lose them too."""
     from ..client.removal import remove_import, remove_patient
 
     if patient is not None and number is None:

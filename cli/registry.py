@@ -50,7 +50,7 @@ def init(
     max_epsilon: MaxEpsilon = None,
     delta: Delta = None,
 ) -> None:
-    """Make a home with no invitation, for use with Flower's own SuperNode."""
+    """Make a home with no invitation. That suits Flower's own SuperNode."""
     from ..client import enrolment
 
     enrolment.establish(home, name, **given(max_epsilon=max_epsilon, delta=delta))
@@ -73,7 +73,7 @@ def trust(
     remove: Annotated[bool, Option("--remove", help="Unpin them instead.")] = False,
     by: By = None,
 ) -> None:
-    """Pin other registries, so that the coordinator cannot invent members."""
+    """Pin other registries. Then the coordinator cannot invent members."""
     opened = open_registry(home)
     if fingerprints:
         opened.trust(fingerprints, remove=remove, by=by)

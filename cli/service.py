@@ -36,7 +36,7 @@ def predict(
     home: OwnHome = None,
     device: Device = "auto",
 ) -> None:
-    """Code each report with a trained model, and say which codes need review."""
+    """Code each report, and say which codes need review."""
     from ..records.drafts import require_unused
 
     for path in () if overwrite else filter(None, (out, explain)):
@@ -88,7 +88,7 @@ def adapt(
 
 @registry.command(epilog="Example: epsilo registry models --home utah")
 def models(home: HomePath, json: Json = False) -> None:
-    """List the models that studies have delivered or you have promoted."""
+    """List the models that were delivered or promoted."""
     from ..client import shelf
 
     opened = open_registry(home)
@@ -121,7 +121,7 @@ def promote(
     by: By = None,
     device: Device = "auto",
 ) -> None:
-    """Put a model into service, unless it fails its gates or is worse than the one there."""
+    """Put a model into service. It must pass its gates, and be no worse than the one there."""
     opened, folder = open_registry(home), find_folder(model, home)
     from ..client import oversight
     from ..evaluation.verdicts import load_gates
@@ -140,7 +140,7 @@ def promote(
 
 @registry.command(epilog="Example: epsilo registry rollback --home utah")
 def rollback(home: HomePath, by: By = None) -> None:
-    """Take the model out of service, and put back the one before it."""
+    """Put back the model that was in service before this one."""
     from ..client.shelf import roll_back
 
     earlier = roll_back(open_registry(home), by=by)
@@ -153,7 +153,7 @@ def rollback(home: HomePath, by: By = None) -> None:
 
 @registry.command(epilog="Example: epsilo registry verdicts --home utah")
 def verdicts(home: HomePath, verify: Verify = False, json: Json = False) -> None:
-    """Verify and show the signed log of verdicts, promotions and rollbacks. It is never sent."""
+    """Verify and show the log of verdicts and promotions. It is never sent."""
     from ..client.quality_log import open_quality_log
 
     entries = open_quality_log(open_registry(home)).verify()

@@ -28,7 +28,7 @@ Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 def demo(
     out: Annotated[Path | None, Option(help="A new folder. By default, epsilo-demo.")] = None,
 ) -> None:
-    """Run the whole product on generated reports, in about a minute."""
+    """Run the whole product on generated reports. It takes about a minute."""
     with show_progress() as progress:
         from ..simulation.demo import run_demo
 
@@ -114,7 +114,7 @@ def simulate(
     device: Device = "auto",
     json: Json = False,
 ) -> None:
-    """Train across simulated registries, and map epsilon to accuracy."""
+    """Map epsilon to accuracy, with simulated registries."""
     from ..records.sources import Source
     from ..simulation.varying import read_variations
 
@@ -174,7 +174,7 @@ def forecast(
     task: Annotated[str | None, Option(help="By default, the mean over the tasks.")] = None,
     json: Json = False,
 ) -> None:
-    """From a pilot sweep, forecast accuracy with more patients, and the epsilon that it takes."""
+    """Forecast accuracy with more patients, from a pilot sweep. Also the epsilon that it takes."""
     from ..simulation import forecasts
 
     found = forecasts.forecast(

@@ -7,8 +7,9 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from builders import make_model, train_model
+from builders import make_model, make_study, train_model
 from exports import hl7_message
+from federations import Consortium
 
 
 @pytest.fixture
@@ -18,15 +19,32 @@ def reports(epsilo):
         study.write("\n[training]\nrounds = 3\n")
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["--help", "account --sampling-rate 1 --noise-multiplier 4 --steps 1", "synth --out a.csv"],
-)
-def test_light_commands_do_not_load_torch(tmp_path, command):
-    run = [sys.executable, "-X", "importtime", "-m", "epsilo.cli", *command.split()]
-    imports = subprocess.run(run, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert " typer\n" in imports
-    assert " torch\n" not in imports
+LIGHT = """
+--help
+account --sampling-rate 1 --noise-multiplier 4 --steps 1
+synth --out a.csv --patients 1
+check study.toml reports.csv
+coordinator status --home hub
+coordinator log --home hub
+"""
+STATUS = "studies", "budget", "imports", "policy", "trust", "models", "log", "verdicts"
+
+
+def test_light_commands_do_not_load_torch(tmp_path, reports):
+    Consortium(tmp_path, "a").train(make_study())
+    lines = [*LIGHT.strip().splitlines(), *(f"registry {own} --home a" for own in STATUS)]
+    script = f"""
+import sys
+from epsilo.cli.main import app
+for line in {lines}:
+    app(line.split(), standalone_mode=False)
+    assert "torch" not in sys.modules, line
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_help_is_plain_text(epsilo):
+    assert "STUDY       [required]" in epsilo("check --help")
 
 
 def test_account_prints_epsilon(epsilo):

@@ -1,4 +1,4 @@
-"""The operators' commands, in the order in which the guides give them."""
+"""The operators' commands: in the order in which the guides give them, and with mistakes."""
 
 import json
 import re
@@ -9,10 +9,11 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from epsilo.cli.homes import warn_if_idle
 from epsilo.simulation.loopback import free_address
 
-from builders import make_reports
-from federations import until
+from builders import make_reports, make_study
+from federations import Consortium, until
 
 STUDY = """
 name = "{name}"
@@ -96,3 +97,34 @@ def test_from_invitations_to_a_model(epsilo, tmp_path, monkeypatch):
             assert set(re.findall(r'inet_(?:addr|pton)\([^"]*"(?:::ffff:)?(.*?)"', trace)) <= {
                 "127.0.0.1"
             }
+
+
+def test_a_wrong_import_is_named_listed_and_undone(epsilo, tmp_path):
+    consortium = Consortium(tmp_path, "a")
+    make_reports(5, seed=3).drop("site").write_csv("more.csv")
+    epsilo("registry add more.csv --home a --dataset patholgy")
+    for dataset, told in ("notes", "only 'patholgy', 'pathology'"), ("patholgy", "lacks 'site'"):
+        consortium.train(make_study(data={"dataset": dataset}))
+        assert told in epsilo("registry approve trial --home a --wait 0", status=2)
+    assert "2       patholgy" in epsilo("registry imports --home a")
+    assert "deleted" in epsilo("registry remove --import 2 --home a")
+    assert "patholgy" not in epsilo("registry imports --home a")
+    assert "No import has" in epsilo("registry remove --import 2 --home a", status=2)
+    assert "a registry's home" in epsilo("coordinator status --home a", status=2)
+
+
+def test_a_command_says_when_its_service_is_not_running(tmp_path, capsys):
+    hub = Consortium(tmp_path, "a").hub
+    with hub.locked():
+        warn_if_idle(hub)
+    assert not capsys.readouterr().err
+    warn_if_idle(hub)
+    assert "`epsilo coordinator serve` is not running" in capsys.readouterr().err
+
+
+def test_a_home_made_for_the_wrong_invitation_takes_the_right_one(epsilo):
+    assert "Give --max-epsilon" in epsilo("registry init utah --home iowa", status=2)
+    epsilo("registry init utah --home iowa --max-epsilon 8")
+    epsilo("registry init iowa --home iowa")
+    assert "registry: iowa" in epsilo("registry log --home iowa")
+    assert "has not joined yet" in epsilo("registry renew --home iowa", status=2)

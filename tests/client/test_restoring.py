@@ -8,7 +8,7 @@ import pytest
 from epsilo.client import enrolment, witness
 from epsilo.client.home import RegistryHome
 from epsilo.client.quality_log import open_quality_log
-from epsilo.client.removal import remove_patient
+from epsilo.client.removal import remove_import, remove_patient
 from epsilo.client.restoring import restore
 from epsilo.client.store import latest_snapshot, read_snapshot
 from epsilo.privacy.policy import Refusal
@@ -266,11 +266,13 @@ def test_a_restore_undoes_no_removal_pin_or_change_of_policy(story):
     gone, back = sorted(before := patients(story.home))[:2]
     remove_patient(story.home, back)
     add(story.home, make_reports(30, seed=1))
+    add(story.home, make_reports(5, seed=8))
     story.home.trust(["a" * 64])
     back_up(story.home, story.backup)
     story.home.trust(["a" * 64], remove=True)
     story.home.set_policy(max_epsilon=2)
     remove_patient(story.home, gone)
+    remove_import(story.home, 3)
     assert gone not in story.witness.read_text()
     home = restore(story.backup, story.new).home
     assert patients(home) == before - {gone}

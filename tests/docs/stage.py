@@ -16,7 +16,7 @@ import httpx
 from epsilo.cli.main import main
 from epsilo.client import service as registry_service
 from epsilo.client import witness
-from epsilo.client.enrolment import join
+from epsilo.client.enrolment import has_joined, join
 from epsilo.client.home import RegistryHome
 from epsilo.protocol.archive import back_up
 from epsilo.server import members
@@ -170,7 +170,7 @@ class Reader:
                 self.invite()
             case ["registry", "run" | "renew" | "doctor"]:
                 self.invite()
-                if not registry_service.has_joined(RegistryHome("utah")):
+                if not has_joined(RegistryHome("utah")):
                     join("utah.invite", "utah")
             case [side, "restore"]:
                 self.lose(side, given["backup"])
