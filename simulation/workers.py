@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -18,7 +19,7 @@ from functools import partial
 import cloudpickle
 import torch
 from joblib import cpu_count
-from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky import ProcessPoolExecutor, process_executor
 
 from .settings import Compute
 from .trial import Keep, Product, Run, perform
@@ -138,6 +139,8 @@ class _Team:
 
 def _start(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process ends the others
+    # Loky would replace a worker that grows by 300 MB, with one that lacks the runs.
+    process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
     if os.name == "posix":  # elsewhere an orphan keeps its parent's number
         threading.Thread(target=_end_with, args=[parent], daemon=True).start()
 

@@ -58,6 +58,16 @@ def test_other_processes_share_the_runs_and_the_death_of_one_loses_none(
     compare(run(study, reports, **SWEEP, out=tmp_path / "one"), shared, tmp_path)
 
 
+def test_a_worker_that_grows_is_not_replaced():
+    def grow(megabytes):
+        vars(workers).setdefault("ballast", []).append(b"x" * megabytes * 2**20)
+        time.sleep(megabytes / 300)  # its memory is checked once a second
+        return os.getpid()
+
+    with workers.ProcessPoolExecutor(1, initializer=workers._start, initargs=[os.getpid()]) as pool:
+        assert len({pool.submit(grow, size).result() for size in (0, 350, 0)}) == 1
+
+
 def test_without_ray_the_extra_is_named(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(EpsiloError, match="ray extra"):
