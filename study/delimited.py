@@ -16,6 +16,7 @@ from . import pieces
 from .errors import EpsiloError
 from .files import open_text
 from .grids import ROWS_ABOVE_HEADER, Header, Row, cut_grid, is_blank, refuse_empty
+from .names import IGNORED
 from .pieces import MAX_FIELD, Table, Wanted
 
 _DELIMITERS = ",;\t|"
@@ -74,7 +75,7 @@ def _parse_regular(block: str, header: Header, delimiter: str) -> pl.DataFrame |
     cells = pl.DataFrame(parsed)
     firsts = cells.to_series().str.strip_chars('\ufeff"')
     # These are the rows that the careful parser might skip or refuse, and a few more.
-    named = firsts.str.replace_all(r"[\s_-]", "").str.to_lowercase().is_in(header.keys)
+    named = firsts.str.replace_all(IGNORED, "").str.to_lowercase().is_in(header.keys)
     crowded = pl.all().str.count_matches(delimiter, literal=True) >= len(names) - 1
     crowded &= ~pl.all().str.contains(f"{delimiter} ", literal=True)
     blank = ~firsts.str.contains(r"[^\s\x1c-\x1f]")
@@ -88,12 +89,13 @@ def _parse_regular(block: str, header: Header, delimiter: str) -> pl.DataFrame |
 def _find_fault(cells: list[str], header: Header, delimiter: str) -> str | None:
     """Return why the row could put one patient's values under another, and the remedy."""
     spanning = [cell for cell in cells if "\n" in cell or "\r" in cell]
-    if len(cells) > 2 and spanning and not any(f"{delimiter} " in cell for cell in spanning):
-        lines = delimiter.join(cells).splitlines()
-        if len(lines) > 1 and all(line.count(delimiter) == len(cells) - 1 for line in lines):
+    if len(cells) > 1 and spanning and not any(f"{delimiter} " in cell for cell in spanning):
+        lines = [own for own in delimiter.join(cells).splitlines() if own.strip(f"{delimiter} ")]
+        least = 3 if len(cells) == 2 else 2  # one separator in one line shows too little
+        if len(lines) >= least and all(line.count(delimiter) == len(cells) - 1 for line in lines):
             return (
-                "A quoted text holds what look like further rows. Remove its opening quote, or "
-                "export the table as .xlsx or .parquet"
+                "A quoted text holds what look like further rows. If they are, remove its opening "
+                "quote. If it is one text, export the table as .xlsx or .parquet"
             )
     return header.find_fault(cells)
 

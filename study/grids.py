@@ -25,12 +25,11 @@ class Header:
         return wanted.count_in(self.names), -self.row, len(self.names)
 
     def skips(self, cells: list[str]) -> bool:
-        """Files joined end to end repeat their header, and with it any byte-order mark."""
-        return is_blank(cells) or [cells[0].strip('\ufeff"'), *cells[1:]] == self.names
+        return is_blank(cells) or _unmark(cells) == self.names
 
     def find_fault(self, cells: list[str]) -> str | None:
         """A further table, with its columns in another order, would be read under these names."""
-        if column_key(cells[0]) in self.keys:
+        if column_key((cells := _unmark(cells))[0]) in self.keys:
             keys = list(map(column_key, cells))
             if keys != self.keys and sorted(keys) == sorted(self.keys):
                 return "This header has the columns in another order. Give each table its own file"
@@ -39,6 +38,11 @@ class Header:
     @cached_property
     def keys(self) -> list[str]:
         return list(map(column_key, self.names))
+
+
+def _unmark(cells: list[str]) -> list[str]:
+    """Files joined end to end repeat their header, and with it any byte-order mark."""
+    return [cells[0].strip('\ufeff"'), *cells[1:]]
 
 
 def is_blank(cells: list[str]) -> bool:

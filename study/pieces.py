@@ -20,6 +20,7 @@ PIECE_SIZE = 2**24
 """About how many bytes of values a piece holds."""
 
 _CELL_SIZE = 16  # bytes that even a blank takes
+_PATIENT = column_key("patient_id")
 
 _logger = logging.getLogger(__name__)
 
@@ -167,9 +168,17 @@ def measure_values(values: Iterable[str], cells: int) -> int:
 def tabulate(wanted: Wanted, records: Iterable[tuple[int, dict[str, str]]]) -> Iterator[Table]:
     """Make tables of numbered records that each name their own values, by `column_key`."""
     seen: set[str] = set()
+    units: set[str | None] = {None}
+    by_patient = _PATIENT in map(column_key, wanted.named)
 
     def measure(record: tuple[int, dict[str, str]]) -> int:
         seen.update(record[1])
+        units.add(wanted.key_in(record[1], _PATIENT) if by_patient else None)
+        if len(units) > 2:
+            raise EpsiloError(
+                f"{name_place(wanted.path, record[0])}: Only some records have 'patient_id', so "
+                "one patient could have two names. Give every record the same identifier."
+            )
         limit_columns(wanted.path, len(seen))
         return measure_values(record[1].values(), len(seen))
 

@@ -55,6 +55,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
 @given(st.lists(st.text('aé0 ,;|\t"\r\n', max_size=12), max_size=30), st.sampled_from(",;\t|"))
 def test_any_quoted_text_comes_back_unchanged(tmp_path_factory, texts, delimiter):
     path = tmp_path_factory.getbasetemp() / "quoted.csv"
+    # Three lines that each have their one separator are taken for rows behind a stray quote.
+    texts = [text for text in texts if text.count(delimiter) < 2 or len(text.splitlines()) < 3]
     rows = [(str(number), text) for number, text in enumerate(texts)]
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows([WANTED, *rows])
@@ -260,7 +262,10 @@ def test_one_stray_byte_does_not_change_how_the_others_are_read(tmp_path):
     ("rows", "cause"),
     [
         (['1\t"Left breast\tC50', "2\tcolon\tC18", '3\tellipse of 2"\tC44'], "further rows"),
+        (['1\t"Left breast\tC50', "", '3\tellipse of 2"\tC44'], "further rows"),
         (["Site\tPatient ID\ttext", "C50\t1\tbreast"], "another order"),
+        (["Site*\tPatient ID\ttext", "C50\t1\tbreast"], "another order"),
+        (['\ufeff"site"\t"patient_id"\t"text"', "C50\t1\tbreast"], "another order"),
     ],
 )
 def test_one_patients_row_cannot_take_in_or_shift_the_next(tmp_path, before, rows, cause):
@@ -275,9 +280,29 @@ def test_each_record_has_its_own_stand_in(tmp_path):
     assert table.columns["text"].to_list() == ["a", "b", "c"]
 
 
+def test_a_stray_quote_is_noticed_in_a_file_of_two_columns(tmp_path):
+    path = save(tmp_path, 'patient_id,text\n1,"big mass\n2,secret\n3,size 2"\n')
+    with pytest.raises(EpsiloError, match="further rows"):
+        read_whole(Wanted(path, ["patient_id", "text"]))
+
+
+def test_the_records_of_one_file_name_their_patients_in_one_way(tmp_path):
+    path = save(tmp_path, '{"patient_id": "m1", "number": "7"}\n{"number": "7"}', "r.jsonl")
+    with pytest.raises(EpsiloError, match="2: Only some records have 'patient_id'"):
+        read_whole(Wanted(path, ["Patient ID"], stand_ins={"patientid": "number"}))
+
+
+def test_an_unused_column_of_bytes_or_durations_is_passed_over(tmp_path):
+    wait = pl.Series([1], dtype=pl.Duration)
+    pl.DataFrame({"text": ["a"], "guid": [b"\xff"], "wait": wait}).write_parquet(
+        path := tmp_path / "r.parquet"
+    )
+    assert read_whole(Wanted(path, ["text"], everything=True)).columns.columns == ["text"]
+
+
 def test_one_value_does_not_leave_a_column_out(tmp_path):
     pl.DataFrame({"text": ["a", "b"], "site": [b"C50", b"\xff"]}).write_parquet(
         path := tmp_path / "r.parquet"
     )
     with pytest.raises(EpsiloError, match="'site' holds Binary that does not read as text"):
-        read_whole(Wanted(path, ["text"], everything=True))
+        read_whole(Wanted(path, ["text"], ["site"]))
