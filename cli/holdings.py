@@ -25,6 +25,9 @@ def add(
     cohort: Annotated[
         str | None, Option(help="The cohort for patients who are new. By default, this year.")
     ] = None,
+    readmit: Annotated[
+        bool, Option("--readmit", help="Also take the records of patients who were removed.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Add records, and keep their mapping. Studies that are already approved do not see them."""
@@ -32,13 +35,17 @@ def add(
 
     opened = open_registry(home)
     with open_source(records, mapping, linkage) as source:
-        added = add_records(opened, source, dataset=dataset, patient=patient, cohort=cohort)
+        added = add_records(
+            opened, source, dataset=dataset, patient=patient, cohort=cohort, readmit=readmit
+        )
     if json:
         return say_json(added)
     say(
         f"Added {added.records:,} records of {added.patients:,} patients to {dataset}. "
         f"New patients, in cohort {added.cohort}: {added.new_patients:,}."
     )
+    if added.left_out:
+        say(f"Patients left out, because they were removed earlier: {added.left_out:,}.")
     if added.kept_mapping:
         say("They were read with the mapping of the last import; --mapping gives another.")
     say_unused(added.rejected, added.skipped_files)

@@ -1,6 +1,7 @@
 """A registry's home: its policy, its pinned peers and its ledger."""
 
 import re
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,13 +23,13 @@ CREATE TABLE patients (
 ) WITHOUT ROWID;
 CREATE TABLE imports (
     number INTEGER PRIMARY KEY, dataset TEXT NOT NULL, cohort TEXT NOT NULL,
-    patient TEXT NOT NULL, columns TEXT NOT NULL
+    patient TEXT NOT NULL, columns TEXT NOT NULL, stamp INTEGER NOT NULL
 );
 CREATE TABLE studies (
     digest TEXT PRIMARY KEY, name TEXT NOT NULL, proposal TEXT NOT NULL, state TEXT NOT NULL,
     refusal TEXT, snapshot INTEGER, rehearsed INTEGER NOT NULL DEFAULT 0
 );
-CREATE TABLE removals (stem TEXT NOT NULL, snapshot INTEGER NOT NULL);
+CREATE TABLE removals (stem TEXT NOT NULL, stamp INTEGER NOT NULL);
 CREATE TABLE restores (witness TEXT PRIMARY KEY);
 """
 
@@ -114,6 +115,11 @@ class RegistryHome(Home):
     def removals(self) -> int:
         """How many there have been. Whatever was read before the latest must be dropped."""
         return self.database.run("SELECT count(*) FROM removals")[0][0]
+
+    def stamp(self) -> int:
+        """Return a time later than every import and removal. Unlike a number, it is not reused."""
+        query = "SELECT stamp FROM imports UNION SELECT stamp FROM removals ORDER BY 1 DESC LIMIT 1"
+        return max([time.time_ns(), *(row[0] + 1 for row in self.database.run(query))])
 
     def cohorts(self, snapshot: int | None = None) -> list[str]:
         """Return the cohorts that imports have named, whether or not any patient is in them."""

@@ -71,9 +71,10 @@ class DurableRegistry:
             home.log.append("restored", head.sequence, witness=head.entry, **vars(lost))
             recover_imports(home)
             if lost.mu_squared > _ROUNDING:  # or a forgotten study could be proposed as new
-                home[studies.FORGOT] = str(time.time())
+                home[witness.FORGOT] = str(time.time())
             for case in studies.list_cases(home):
                 studies.close(home, case, "withdrawn", Refusal.RESTORED, by=_POLICY)
+        witness.keep_up(home)
         _logger.warning("This ledger is an old copy. What it forgot is charged to every cohort.")
 
     def consider(self, inquiry: Inquiry, frozen: NDArray | None) -> bool:

@@ -17,8 +17,6 @@ from .store import (
     PATIENTS,
     REMOVED,
     import_folder,
-    latest_snapshot,
-    list_imports,
     list_pieces,
     read_stored,
     recover_imports,
@@ -26,7 +24,7 @@ from .store import (
 )
 
 _EVERYONE = "*"
-"""Stands in a note for all the patients of one import."""
+"""Stands in a note for all the patients of the import that has its stamp."""
 
 
 def remove_patient(home: RegistryHome, identifier: str) -> int:
@@ -38,35 +36,42 @@ def remove_patient(home: RegistryHome, identifier: str) -> int:
             shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.old")))
         recover_imports(home)
         removed = sum(_strike(folder, [stem]) for folder in home.subfolder("records").glob("*/"))
-        _note(home, [(concealer(home)(stem), latest_snapshot(home))])
+        _note(home, [(concealer(home)(stem), home.stamp())])
     witness.keep_up(home)
     if not removed:
-        raise EpsiloError(f"No record belongs to patient {identifier!r}. Check the identifier.")
+        raise EpsiloError(
+            f"No record belongs to patient {identifier!r}, whom later imports will leave out. "
+            "Check the identifier."
+        )
     return removed
 
 
 def remove_import(home: RegistryHome, number: int) -> int:
     """Delete an import's records, and return how many. Those that they replaced stand again."""
     with home.database.transaction():
-        if all(own.number != number for own in list_imports(home)):
+        if (stamp := _list_stamps(home).get(number)) is None:
             raise EpsiloError(f"No import has the number {number}. See `epsilo registry imports`.")
         removed = _empty(home, number)
-        _note(home, [(_EVERYONE, number)])
+        _note(home, [(_EVERYONE, stamp)])
     witness.keep_up(home)
     return removed
 
 
 def remove_again(home: RegistryHome, removals: Sequence[tuple[str, int]]) -> None:
     """Repeat those of a witness's removals that a restored home has forgotten."""
-    known = set(map(tuple, home.database.run("SELECT * FROM removals")))
-    if forgotten := [removal for removal in removals if removal not in known]:
+    if forgotten := set(removals).difference(witness.list_removals(home)):
         conceal, latest = concealer(home), dict(sorted(forgotten))
-        for folder in home.subfolder("records").glob("[!.]*/"):
-            present = _list_stems(folder)
-            _strike(folder, [s for s in present if latest.get(conceal(s), 0) >= int(folder.name)])
-            if (_EVERYONE, int(folder.name)) in forgotten:
-                _empty(home, int(folder.name))
-        _note(home, forgotten)
+        for number, stamp in _list_stamps(home).items():
+            present = _list_stems(folder := import_folder(home, number))
+            _strike(folder, [stem for stem in present if latest.get(conceal(stem), 0) > stamp])
+            if (_EVERYONE, stamp) in forgotten:
+                _empty(home, number)
+        _note(home, sorted(forgotten))
+
+
+def _list_stamps(home: RegistryHome) -> dict[int, int]:
+    query = "SELECT number, stamp FROM imports WHERE columns != ?"
+    return {row["number"]: row["stamp"] for row in home.database.run(query, REMOVED)}
 
 
 def _empty(home: RegistryHome, number: int) -> int:

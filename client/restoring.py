@@ -67,7 +67,9 @@ def restore(
         seen = _consult(home, path, optional=bool(stated) and not witness_at)
         if seen is None:
             witness.require_lost(path, witness_lost)
-            path, home[studies.FORGOT] = None, str(time.time())
+            path, home[witness.FORGOT] = None, str(time.time())
+        else:
+            home[witness.FORGOT] = str(max(seen.forgot, float(home.get(witness.FORGOT) or 0)))
         lost.update(_find_lost(home, seen, stated))
         recover_imports(home)
         policy = home.policy

@@ -5,9 +5,10 @@ cohort of each of its patients, and their records in Parquet files small enough 
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,8 @@ import polars as pl
 from pyarrow import ArrowException
 from pyarrow.parquet import read_metadata
 
+from ..privacy.charges import Charge
+from ..privacy.ledger import EVERY_COHORT
 from ..records.drafts import replacing, scratch_folder
 from ..records.identifiers import stems
 from ..records.intake import MARKS, PART, PATIENT, Intake
@@ -31,8 +34,9 @@ from ..study.names import column_key
 from ..study.pieces import Rejection
 from ..study.schema import StudyFile
 from ..study.validation import validate
-from .cohorts import assign_cohorts
+from .cohorts import assign_cohorts, concealer
 from .home import RegistryHome
+from .witness import list_removals
 
 _ABOUT, PATIENTS, _COHORT = "about.json", "patients.parquet", "the cohort"
 REMOVED = "false"
@@ -56,6 +60,7 @@ class _About(Frozen):
     columns: tuple[str, ...] | None
     """Those in the files' headers. A format that has no header declares every column."""
     mapping: Mapping
+    stamp: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,8 @@ class Added:
     new_patients: int
     cohort: str
     """Of the new patients."""
+    left_out: int
+    """How many of the files' patients have been removed, and stay so."""
     kept_mapping: bool
     """Whether the mapping of an earlier import was used."""
     rejected: list[Rejection]
@@ -87,10 +94,12 @@ def add_records(
     dataset: str,
     patient: str = "patient_id",
     cohort: str | None = None,
+    readmit: bool = False,
 ) -> Added:
     """Import files, all or none. A record replaces an earlier one of the same patient and `record`.
 
     Files that come with no mapping are read with that of the data set's latest import.
+    Patients who have been removed are left out, unless `readmit` is set.
     """
     cohort = str(datetime.now(UTC).year) if cohort is None else cohort
     to = validate(_Destination, {"dataset": dataset, "cohort": cohort, "patient": patient})
@@ -101,7 +110,9 @@ def add_records(
     # The ledger is locked only at the end, so a long import holds up no study.
     with scratch_folder(home.subfolder("records")) as staged:
         mapped = [*mapping.columns, *mapping.recode]
-        pieces = enumerate(intake.read(mapped, usual, everything=True))
+        barred = set() if readmit else {stem for stem, _ in list_removals(home)}
+        admit = partial(_admit, concealer(home), barred)
+        pieces = enumerate(map(admit, intake.read(mapped, usual, everything=True)))
         count = sum(
             map_ahead(lambda own: write_stored(own[1], staged / _PIECE.format(own[0])), pieces)
         )
@@ -111,21 +122,29 @@ def add_records(
             units=tuple(sorted(intake.units)),
             columns=tuple(sorted(intake.columns)) if intake.headed else None,
             mapping=mapping,
+            stamp=home.stamp(),
         )
         (staged / _ABOUT).touch(0o600)
         (staged / _ABOUT).write_text(about.model_dump_json(), encoding="utf-8")
+        patients = admit(pl.DataFrame({PATIENT: intake.patients}))[PATIENT]
         with home.database.transaction():
             recover_imports(home)
             _refuse_another_unit(home, intake)
-            cohorts, new = _assign(home, intake.patients, to.cohort, source)
-            write_stored(
-                pl.DataFrame({PATIENT: intake.patients, _COHORT: cohorts}), staged / PATIENTS
-            )
+            cohorts, new = _assign(home, patients, to.cohort, source)
+            write_stored(pl.DataFrame({PATIENT: patients, _COHORT: cohorts}), staged / PATIENTS)
             with replacing(import_folder(home, _register(home, about))) as draft:
                 staged.rename(draft)
     kept = source.mapping is None and mapping != Mapping()
     skipped = [str(path) for path in intake.source.skipped]
-    return Added(count, len(cohorts), new, to.cohort, kept, intake.rejected, skipped)
+    left_out = len(intake.patients) - len(patients)
+    return Added(count, len(patients), new, to.cohort, left_out, kept, intake.rejected, skipped)
+
+
+def _admit(conceal: Callable[[str], str], barred: set[str], records: pl.DataFrame) -> pl.DataFrame:
+    if not barred:
+        return records
+    admitted = [conceal(stem) not in barred for stem in stems(records[PATIENT])[0]]
+    return records.filter(pl.Series(admitted, dtype=pl.Boolean))
 
 
 def _latest_mapping(home: RegistryHome, dataset: str) -> Mapping:
@@ -137,8 +156,8 @@ def _latest_mapping(home: RegistryHome, dataset: str) -> Mapping:
 
 def _register(home: RegistryHome, about: _About) -> int:
     number, lists = latest_snapshot(home) + 1, map(json.dumps, (about.units, about.columns))
-    insert = "INSERT INTO imports VALUES (?, ?, ?, ?, ?)"
-    home.database.run(insert, number, about.dataset, about.cohort, *lists)
+    insert = "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?)"
+    home.database.run(insert, number, about.dataset, about.cohort, *lists, about.stamp)
     return number
 
 
@@ -151,7 +170,12 @@ def recover_imports(home: RegistryHome) -> None:
 
 
 def _refuse_another_unit(home: RegistryHome, intake: Intake) -> None:
-    rows = home.database.run("SELECT DISTINCT patient FROM imports")
+    # An import that was removed counts only if some study may have read it.
+    rows = home.database.run(
+        "SELECT DISTINCT patient FROM imports WHERE columns != ? OR ? OR number <= "
+        "(SELECT max(snapshot) FROM studies WHERE digest IN (SELECT study FROM begun))",
+        *(REMOVED, home.ledger.spent(EVERY_COHORT) != Charge()),
+    )
     used = {unit for row in rows for unit in json.loads(row[0])}
     columns = {key.removesuffix(DISPLACED) for key in intake.columns}
     if (new := intake.units - used) and (earlier := used & columns):

@@ -18,11 +18,10 @@ from ..study.errors import EpsiloError, suggest
 from ..study.schema import Study
 from .home import RegistryHome
 from .store import latest_snapshot, list_imports, missing_columns, read_snapshot, study_cohorts
+from .witness import FORGOT
 from .workspace import Workspace
 
 MAX_PENDING = 50
-FORGOT = "forgot"
-"""The setting that says when the home last forgot studies, without knowing which."""
 
 _SETTLING = 5  # seconds for which a newer study of the same name may still be on its way
 

@@ -25,6 +25,9 @@ SETTING = "witness"
 FOLDER = "EPSILO_WITNESSES"
 """The variable that says where new homes keep their witnesses, or `off`."""
 
+FORGOT = "forgot"
+"""The setting that says when the ledger was last found to have lost studies that it cannot name."""
+
 _LARGEST_FILE = 2**26
 
 _logger = logging.getLogger(__name__)
@@ -37,7 +40,8 @@ class Witness(Frozen):
     policy: Policy
     pins: list[Digest]
     removals: list[tuple[str, int]]
-    """Each patient's hash, with the latest import at the time."""
+    """As the ledger notes them."""
+    forgot: float
 
 
 class _Signed(Frozen):
@@ -68,10 +72,15 @@ def write(home: Home, path: Path) -> None:
         charges=Ledger(home.database).charges(),
         policy=Policy.model_validate_json(home["policy"]),
         pins=[row[0] for row in home.database.run("SELECT fingerprint FROM pins")],
-        removals=[(row[0], row[1]) for row in home.database.run("SELECT * FROM removals")],
+        removals=list_removals(home),
+        forgot=float(home.get(FORGOT) or 0),
     ).model_dump_json()
     signed = _Signed(witness=text, signature=home.identity.sign("witness", text))
     write_private(path, signed.model_dump_json().encode())
+
+
+def list_removals(home: Home) -> list[tuple[str, int]]:
+    return [(whom, when) for whom, when in home.database.run("SELECT * FROM removals")]
 
 
 def location(home: Home) -> Path | None:
@@ -93,7 +102,8 @@ def check(home: Home) -> Path | None:
 
 
 def _require_level(home: Home, seen: Witness, path: Path) -> None:
-    if not home.log.holds(seen.sequence, seen.entry):
+    forgotten = set(seen.removals).difference(list_removals(home))  # they are not in the log
+    if forgotten or not home.log.holds(seen.sequence, seen.entry):
         raise EpsiloError(
             f"{home.database.path}: This ledger is an old copy: {path} has seen a later one. If no "
             "other copy is in use, `epsilo registry restore` with no backup charges what it forgot."

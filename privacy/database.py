@@ -28,8 +28,9 @@ class Database:
             self._connection.row_factory = sqlite3.Row
             # A write-ahead log is quicker, but fails between hosts, is missed by a copy of the
             # file, and before SQLite 3.51.3 could lose a commit when two processes wrote.
+            # A spill would lock readers out until a long import commits.
             self._connection.executescript(
-                "PRAGMA journal_mode = DELETE; PRAGMA synchronous = EXTRA"
+                "PRAGMA journal_mode = DELETE; PRAGMA synchronous = EXTRA; PRAGMA cache_spill = OFF"
             )
 
     def close(self) -> None:

@@ -45,6 +45,11 @@ class Story:
         return propose(home, submit(self.consortium.hub, make_study(name="again")))
 
 
+def patients(home):
+    read = read_snapshot(home, make_study(), latest_snapshot(home))
+    return set(read.patients.grouping.identifiers)
+
+
 @pytest.fixture
 def bare(tmp_path):
     return Story(tmp_path)
@@ -259,13 +264,9 @@ def test_a_new_home_has_a_witness_unless_its_operator_wants_none(tmp_path, monke
 
 
 def test_a_restore_undoes_no_removal_pin_or_change_of_policy(story):
-    def patients(home):
-        read = read_snapshot(home, make_study(), latest_snapshot(home))
-        return set(read.patients.grouping.identifiers)
-
     gone, back = sorted(before := patients(story.home))[:2]
     remove_patient(story.home, back)
-    add(story.home, make_reports(30, seed=1))
+    add(story.home, make_reports(30, seed=1), readmit=True)
     add(story.home, make_reports(5, seed=8))
     story.home.trust(["a" * 64])
     back_up(story.home, story.backup)
@@ -277,6 +278,49 @@ def test_a_restore_undoes_no_removal_pin_or_change_of_policy(story):
     home = restore(story.backup, story.new).home
     assert patients(home) == before - {gone}
     assert (home.policy.max_epsilon, "a" * 64 in home.pins) == (2, False)
+
+
+def test_a_home_that_goes_back_to_before_a_removal_is_noticed(story):
+    gone = min(before := patients(story.home))
+    shutil.copytree(story.home.folder, story.new)
+    remove_patient(story.home, gone)
+    with pytest.raises(EpsiloError, match="old copy"):
+        witness.check(RegistryHome(story.new))
+    assert patients(restore(None, story.new).home) == before - {gone}
+
+
+def test_repeating_a_lost_import_brings_back_no_removed_patient(story):
+    before = patients(story.home)
+    back_up(story.home, story.backup)
+    add(story.home, later := make_reports(5, seed=8))
+    remove_patient(story.home, gone := min(new := patients(story.home) - before))
+    home = restore(story.backup, story.new).home
+    assert add(home, later).left_out == 1
+    assert patients(home) == before | new - {gone}
+
+
+def test_the_removal_of_a_lost_import_spares_the_next_of_its_number(story, tmp_path):
+    back_up(story.home, story.backup)
+    ledger = shutil.copy(story.home.database.path, tmp_path)
+    add(story.home, make_reports(5, seed=8))
+    remove_import(story.home, 2)
+    add(home := restore(story.backup, story.new).home, make_reports(5, seed=9))
+    expected = patients(home)
+    home.database.close()
+    shutil.copy(ledger, home.database.path)
+    assert patients(restore(None, story.new).home) == expected
+
+
+def test_a_study_that_was_forgotten_stays_so_after_a_second_restore(story, tmp_path):
+    story.home.set_policy(max_epsilon=8)
+    back_up(story.home, story.backup)
+    proposal = story.spend()
+    story.witness.unlink()
+    home = restore(story.backup, story.new, spent=[3], witness_lost=True).home
+    witness.appoint(home, story.witness)
+    home = restore(story.backup, tmp_path / "newer").home
+    propose(home, proposal)
+    assert ask(home, round_of(proposal)) == (Refusal.RESTORED, None)
 
 
 def test_a_witness_that_is_older_than_the_backup_is_not_believed(story):

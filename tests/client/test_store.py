@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from epsilo.client import enrolment
-from epsilo.client.removal import remove_patient
+from epsilo.client.removal import remove_import, remove_patient
 from epsilo.client.store import add_records, latest_snapshot, missing_columns, read_snapshot
 from epsilo.records.sources import Source
 from epsilo.study import pieces
@@ -188,6 +188,13 @@ def test_neither_a_mapping_nor_a_format_changes_who_a_patient_is(home, tmp_path)
     both = export(tmp_path / "b.csv", [("x", "8")], ["MRN", "patient_id"])
     with pytest.raises(EpsiloError, match="would count as new people"):
         add_records(home, Source.of(both, mapping=mapping), dataset="pathology")
+
+
+def test_undoing_an_import_undoes_its_choice_of_identifier(home, tmp_path):
+    path = export(tmp_path / "a.csv", [("S1", "7"), ("S2", "7")], ["accession", "patient_id"])
+    add_records(home, path, dataset="pathology", patient="accession")
+    remove_import(home, 1)
+    assert add_records(home, path, dataset="pathology").patients == 1
 
 
 def test_a_report_that_arrives_after_its_correction_does_not_replace_it(home, tmp_path):
