@@ -3,10 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD ?= docker build
-TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+# The address of PyTorch's index of CPU builds. Without it, pip takes the build that it usually does.
+TORCH_INDEX ?=
 ROOTFS ?= build/rootfs
 
-.PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-rounds
+.PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-rounds bench-commands
 .PHONY: bench-abstention bench-methods bench-prediction bench-forecasts bench-sweeps bench-kinds
 .PHONY: images image-cuda wheels image-study
 
@@ -53,20 +54,25 @@ bench-forecasts: $(VENV)/installed-dev
 bench-kinds: $(VENV)/installed-dev
 	$(BIN)/pip install --quiet lifelines
 	$(BIN)/python benchmarks/kinds.py "$(EPSILO_DATA)"
+	rm $(VENV)/installed-dev  # lifelines has brought an older pandas
 
 bench-sweeps: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/sweeps.py "$(EPSILO_DATA)"
+
+bench-commands: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/commands.py --reports 1000 100000 1000000
 
 bench-rounds: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/rounds.py
 
 images:
-	$(BUILD) --file deploy/Dockerfile --target registry --tag epsilo-registry .
-	$(BUILD) --file deploy/Dockerfile --target coordinator --tag epsilo-coordinator .
+	$(BUILD) --file deploy/Dockerfile --target registry --tag epsilo-registry \
+		--build-arg TORCH_INDEX=$(TORCH_INDEX) .
+	$(BUILD) --file deploy/Dockerfile --target coordinator --tag epsilo-coordinator \
+		--build-arg TORCH_INDEX=$(TORCH_INDEX) .
 
 image-cuda:
-	$(BUILD) --file deploy/Dockerfile --target registry --tag epsilo-registry:cuda \
-		--build-arg TORCH_INDEX= .
+	$(BUILD) --file deploy/Dockerfile --target registry --tag epsilo-registry:cuda .
 
 wheels: | $(BIN)/pip
 	rm -f deploy/wheels/*.whl

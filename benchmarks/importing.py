@@ -5,6 +5,7 @@ Each measurement is a process of its own, and is timed once its libraries are lo
 
 import argparse
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
@@ -39,6 +40,7 @@ def with_epsilo(folder):
     from epsilo.study.loading import load_study
 
     study = load_study(folder / "study.toml")
+    os.environ["EPSILO_WITNESSES"] = str(folder)
     home = establish(Path(tempfile.mkdtemp(dir=folder)), "registry", max_epsilon=8)
     yield
     add_records(home, folder / "reports.csv", dataset="pathology")

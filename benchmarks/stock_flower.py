@@ -53,6 +53,7 @@ class StockFederation:
                 os.killpg(process.pid, signal.SIGKILL)
 
     def enrol(self, name, max_epsilon=8):
+        os.environ["EPSILO_WITNESSES"] = str(self.folder)
         home = enrolment.establish(self.folder / name, name, max_epsilon=max_epsilon, delta=1e-5)
         self.homes[name] = home
         for peer in self.homes.values():

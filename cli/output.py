@@ -43,9 +43,9 @@ class _Formatter(logging.Formatter):
         return f"{super().formatMessage(record)} {getattr(record, 'local', '')}".rstrip()
 
 
-def log_handler() -> logging.Handler:
+def log_handler(*, dated: bool = False) -> logging.Handler:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_Formatter("%(asctime)s " * dated + "%(message)s", "%Y-%m-%d %H:%M:%S"))
     return handler
 
 

@@ -1,5 +1,6 @@
 """What `coordinator serve` and `registry run` share: options, signals and console accounts."""
 
+import logging
 import signal
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from .json_logs import logging_json
-from .output import say
+from .output import log_handler, say
 
 if TYPE_CHECKING:
     from ..protocol.home import Home
@@ -34,6 +35,7 @@ Remove = Annotated[bool, Option("--remove", help="Remove the account instead.")]
 def running(log_format: str) -> Iterator[None]:
     """Log as asked, and end cleanly on SIGTERM."""
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    logging.getLogger("epsilo").handlers = [log_handler(dated=True)]
     with logging_json() if log_format == "json" else nullcontext():
         yield
 

@@ -17,7 +17,7 @@ from ..records.drafts import scratch_folder
 from ..server.home import CoordinatorHome
 from ..server.studies import list_studies, model_folder
 from ..study.errors import EpsiloError, suggest
-from ..study.loading import load_study
+from ..study.loading import list_code_files, load_study, read_code_files
 from ..study.schema import Study, StudyFile
 from ..study.toml_files import read_toml
 from ..study.validation import validate
@@ -28,14 +28,17 @@ _FETCHED = ("tokenizer", "embeddings", "encoder")
 
 
 def read_upload(home: CoordinatorHome, study: BinaryIO, files: Mapping[str, BinaryIO]) -> Study:
-    """Return the study, with its descriptions taken from `files` by their names."""
+    """Return the study, with the tables that it names taken from `files`."""
     with scratch_folder(home.subfolder("studies").absolute()) as folder:
         try:
             _store(study, path := folder / "study.toml")
-            validate(StudyFile, table := read_toml(path), source=path)
+            for name, task in list_code_files(table := read_toml(path)):
+                task["codes"] = _place(f"tasks.{name}.codes", task["codes"], files, folder)
+            validate(StudyFile, read_code_files(table, path), source=path)
             for name, task in table["tasks"].items():
                 if "descriptions" in task:
-                    task["descriptions"] = _place(name, task["descriptions"], files, folder)
+                    key = f"tasks.{name}.descriptions"
+                    task["descriptions"] = _place(key, task["descriptions"], files, folder)
             _confine_model(home, table.get("model", {}))
             path.write_text(tomli_w.dumps(table), encoding="utf-8")
             return load_study(path)
@@ -43,11 +46,10 @@ def read_upload(home: CoordinatorHome, study: BinaryIO, files: Mapping[str, Bina
             raise EpsiloError(str(error).replace(f"{folder}{os.sep}", "")) from None
 
 
-def _place(task: str, named: str, files: Mapping[str, BinaryIO], folder: Path) -> str:
+def _place(key: str, named: str, files: Mapping[str, BinaryIO], folder: Path) -> str:
     if (name := PureWindowsPath(named).name) not in files:  # it splits at either slash
         raise EpsiloError(
-            f"tasks.{task}.descriptions: {name!r} did not come with the study. Choose it among "
-            "the study's other files."
+            f"{key}: {name!r} did not come with the study. Choose it among the study's other files."
         )
     # The prefix keeps it from the study's own name, and from Windows' devices.
     stored = f"{list(files).index(name)}-" + re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:]

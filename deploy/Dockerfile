@@ -1,10 +1,10 @@
 # Targets: registry and coordinator. Build from the repository's root; see docs/deploy.md.
 # BASE is any Debian-like image with python3, at 3.11 or newer, and its venv module.
-ARG BASE=docker.io/library/python:3.11-slim-bookworm
+ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
-# The torch of pip's usual index brings CUDA with it: leave this empty for the CUDA image.
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# The torch of pip's usual index brings CUDA with it. For a smaller image, give PyTorch's CPU index.
+ARG TORCH_INDEX=
 # Give any value to install from deploy/wheels alone.
 ARG OFFLINE=
 ENV PIP_NO_INDEX=${OFFLINE:+1} PIP_FIND_LINKS=${OFFLINE:+/src/deploy/wheels} PIP_NO_CACHE_DIR=1

@@ -1,6 +1,7 @@
 """Reads a study file and attaches what it points to."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,24 +21,30 @@ def load_study(path: str | Path) -> Study:
     """Return the study in a TOML file. Paths inside it are relative to the file."""
     if format_suffix(path := Path(path)) in (*READERS.keys() - {".txt"}, ".xml", ".hl7"):
         raise EpsiloError(f"{path}: This is a file of records. Give the study's .toml file first.")
-    study = validate(StudyFile, _list_files(read_toml(path), path), source=path)
+    study = validate(StudyFile, read_code_files(read_toml(path), path), source=path)
     if study.model.start is not None:
         start = {"start": str((path.parent / study.model.start).absolute())}
         study = study.model_copy(update={"model": study.model.model_copy(update=start)})
     return Study(**dict(study), attachments=attach(study, path))
 
 
-def _list_files(given: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Where a multi-label task names a file of codes, put its codes and parents in its place."""
+def list_code_files(given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the multi-label tasks whose `codes` names a file."""
     tasks = given.get("tasks")
     for name, task in tasks.items() if isinstance(tasks, dict) else ():
         match task:
             case {"kind": "labels", "codes": str(file)} if format_suffix(Path(file)) in READERS:
-                try:
-                    task["codes"], parents = _read_hierarchy(path.parent / file)
-                except EpsiloError as error:
-                    raise EpsiloError(f"{path}: tasks.{name}.codes: {error}") from None
-                task.setdefault("parents", parents)
+                yield name, task
+
+
+def read_code_files(given: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Put each such file's codes and parents in its place."""
+    for name, task in list_code_files(given):
+        try:
+            task["codes"], parents = _read_hierarchy(path.parent / task["codes"])
+        except EpsiloError as error:
+            raise EpsiloError(f"{path}: tasks.{name}.codes: {error}") from None
+        task.setdefault("parents", parents)
     return given
 
 

@@ -76,3 +76,11 @@ def test_a_mistake_is_placed_without_the_hosts_paths(hub):
         upload(hub, "training.round", 3)
     with pytest.raises(EpsiloError, match=r"^study.toml: "):
         read_upload(hub, io.BytesIO(bytes(range(256))), {})
+
+
+def test_a_file_of_codes_comes_from_the_upload_too(hub, tmp_path):
+    study = STUDY.replace('codes = "icd-o-3-site"', 'kind = "labels"')
+    named = str(tmp_path / "private" / "sites.csv")
+    with pytest.raises(EpsiloError, match="did not come with the study"):
+        upload(hub, "tasks.site.codes", named, study=study)
+    assert upload(hub, "tasks.site.codes", named, ["sites.csv"], study).tallies == [1]

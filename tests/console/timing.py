@@ -1,5 +1,6 @@
 """Times every page, with a long log and many registries: python tests/console/timing.py"""
 
+import os
 import statistics
 import sys
 import tempfile
@@ -74,6 +75,7 @@ def time_pages(home, digest):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["EPSILO_WITNESSES"] = folder
         consortium = Consortium(Path(folder), "a", auto_approve=0)
         digest = fill(consortium)
         for home in consortium.hub, consortium.homes["a"]:

@@ -15,6 +15,7 @@ import yaml
 from typer.main import get_command
 
 from epsilo.cli.main import app
+from epsilo.client import witness
 from epsilo.protocol.storage import IN_CONTAINER
 
 ROOT = Path(__file__).parents[2]
@@ -124,4 +125,4 @@ def test_every_variable_that_the_files_set_is_read():
 
     files = (path for path in DEPLOY.rglob("*") if path.is_file() and path.suffix != ".whl")
     named = {name for path in files for name in re.findall(r"EPSILO_\w+", path.read_text("utf-8"))}
-    assert named - variables(get_command(app)) == {IN_CONTAINER}
+    assert named - variables(get_command(app)) == {IN_CONTAINER, witness.FOLDER}

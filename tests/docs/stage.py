@@ -122,8 +122,9 @@ class Reader:
             match shlex.split(line):
                 case ["cd", folder]:
                     self.patch.chdir(folder)
-                case ["export", setting]:
-                    self.patch.setenv(*setting.split("="))
+                case ["export", *settings]:
+                    for setting in settings:
+                        self.patch.setenv(*setting.split("="))
                 case ["python", script]:
                     runpy.run_path(script, run_name="__main__")
                 case _:
