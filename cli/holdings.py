@@ -25,9 +25,6 @@ def add(
     cohort: Annotated[
         str | None, Option(help="The cohort for patients who are new. By default, this year.")
     ] = None,
-    readmit: Annotated[
-        bool, Option("--readmit", help="Also take the records of patients who were removed.")
-    ] = False,
     json: Json = False,
 ) -> None:
     """Add records, and keep their mapping. Studies that are already approved do not see them."""
@@ -35,9 +32,7 @@ def add(
 
     opened = open_registry(home)
     with open_source(records, mapping, linkage) as source:
-        added = add_records(
-            opened, source, dataset=dataset, patient=patient, cohort=cohort, readmit=readmit
-        )
+        added = add_records(opened, source, dataset=dataset, patient=patient, cohort=cohort)
     if json:
         return say_json(added)
     say(
@@ -45,7 +40,7 @@ def add(
         f"New patients, in cohort {added.cohort}: {added.new_patients:,}."
     )
     if added.left_out:
-        say(f"Patients left out, because they were removed earlier: {added.left_out:,}.")
+        say(f"Patients left out, until `epsilo registry readmit`: {added.left_out:,}.")
     if added.kept_mapping:
         say("They were read with the mapping of the last import; --mapping gives another.")
     say_unused(added.rejected, added.skipped_files)
@@ -87,3 +82,16 @@ def remove(
     else:
         raise EpsiloError("Give either a patient's identifier, or --import.")
     say(f"Records deleted: {deleted:,}.")
+
+
+@app.command(epilog="Example: epsilo registry readmit 0012345 --home utah")
+def readmit(
+    patient: Annotated[str, Argument(help="The patient's identifier.")], home: HomePath
+) -> None:
+    """Let later imports take the records of a patient who was removed."""
+    from ..client.removal import readmit_patient
+
+    if readmit_patient(open_registry(home), patient):
+        say("Readmitted. Add this patient's records again.")
+    else:
+        say("This patient was not being left out.")

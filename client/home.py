@@ -16,6 +16,11 @@ from . import witness
 
 QUALITY = "quality.db"
 
+EVERYONE = "*"
+"""Stands in a removal for all the patients of the import that has its stamp."""
+READMITTED = "+"
+"""Precedes a patient's hash in the note that ends their removal."""
+
 _SCHEMA = """
 CREATE TABLE pins (fingerprint TEXT PRIMARY KEY);
 CREATE TABLE patients (
@@ -115,6 +120,11 @@ class RegistryHome(Home):
     def removals(self) -> int:
         """How many there have been. Whatever was read before the latest must be dropped."""
         return self.database.run("SELECT count(*) FROM removals")[0][0]
+
+    def barred(self) -> set[str]:
+        """Return the hashes of the patients whom imports leave out."""
+        latest = dict(sorted(witness.list_removals(self)))
+        return {whom for whom, stamp in latest.items() if stamp > latest.get(READMITTED + whom, 0)}
 
     def stamp(self) -> int:
         """Return a time later than every import and removal. Unlike a number, it is not reused."""

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import polars as pl
 
+from ..privacy.charges import Charge
 from ..records.drafts import replacing
 from ..records.identifiers import normalise, stems
 from ..records.intake import PATIENT
 from ..study.errors import EpsiloError
 from . import witness
 from .cohorts import concealer
-from .home import RegistryHome
+from .home import EVERYONE, READMITTED, RegistryHome
 from .store import (
     PATIENTS,
     REMOVED,
@@ -23,13 +24,10 @@ from .store import (
     write_stored,
 )
 
-_EVERYONE = "*"
-"""Stands in a note for all the patients of the import that has its stamp."""
-
 
 def remove_patient(home: RegistryHome, identifier: str) -> int:
     """Delete a patient's records from every import, and return how many."""
-    stem = stems(normalise(pl.Series([identifier])))[0][0]
+    stem = _stem(identifier)
     with home.database.transaction():
         # Hidden names are of work that was killed. If it is still under way, it now fails whole.
         for folder in list(home.subfolder("records").glob(".*/")):
@@ -46,13 +44,25 @@ def remove_patient(home: RegistryHome, identifier: str) -> int:
     return removed
 
 
+def readmit_patient(home: RegistryHome, identifier: str) -> bool:
+    """Let later imports take a patient's records again. Return whether they were left out."""
+    whom = concealer(home)(_stem(identifier))
+    with home.database.transaction():
+        if barred := whom in home.barred():
+            _note(home, [(READMITTED + whom, home.stamp())])
+    witness.keep_up(home)
+    return barred
+
+
 def remove_import(home: RegistryHome, number: int) -> int:
     """Delete an import's records, and return how many. Those that they replaced stand again."""
     with home.database.transaction():
         if (stamp := _list_stamps(home).get(number)) is None:
             raise EpsiloError(f"No import has the number {number}. See `epsilo registry imports`.")
         removed = _empty(home, number)
-        _note(home, [(_EVERYONE, stamp)])
+        _note(home, [(EVERYONE, stamp)])
+        if not _list_stamps(home) and home.ledger.total() == Charge():
+            home.database.run("DELETE FROM patients")  # so a first mistake fixes no spelling
     witness.keep_up(home)
     return removed
 
@@ -64,7 +74,7 @@ def remove_again(home: RegistryHome, removals: Sequence[tuple[str, int]]) -> Non
         for number, stamp in _list_stamps(home).items():
             present = _list_stems(folder := import_folder(home, number))
             _strike(folder, [stem for stem in present if latest.get(conceal(stem), 0) > stamp])
-            if (_EVERYONE, stamp) in forgotten:
+            if (EVERYONE, stamp) in forgotten:
                 _empty(home, number)
         _note(home, sorted(forgotten))
 
@@ -77,6 +87,10 @@ def _list_stamps(home: RegistryHome) -> dict[int, int]:
 def _empty(home: RegistryHome, number: int) -> int:
     home.database.run("UPDATE imports SET columns = ? WHERE number = ?", REMOVED, number)
     return _strike(folder := import_folder(home, number), _list_stems(folder))
+
+
+def _stem(identifier: str) -> str:
+    return stems(normalise(pl.Series([identifier])))[0][0]
 
 
 def _list_stems(folder: Path) -> list[str]:

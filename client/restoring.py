@@ -99,7 +99,8 @@ def restore(
     home = archive.restore(RegistryHome, backup, folder, settle)
     if path is not None:
         with home.database.transaction():  # the home that this one replaces may have gone on
-            for study, charge in _find_lost(home, witness.read(home, path), ()).items():
+            remove_again(home, (seen := witness.read(home, path)).removals)
+            for study, charge in _find_lost(home, seen, ()).items():
                 home.ledger.reserve(study, [EVERY_COHORT], lost.setdefault(study, charge))
         witness.write(home, path)  # which stops it
     return Restored(home, path, sum(lost.values(), Charge()).epsilon(home.policy.delta), withdrawn)

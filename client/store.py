@@ -34,9 +34,9 @@ from ..study.names import column_key
 from ..study.pieces import Rejection
 from ..study.schema import StudyFile
 from ..study.validation import validate
+from . import witness
 from .cohorts import assign_cohorts, concealer
-from .home import RegistryHome
-from .witness import list_removals
+from .home import EVERYONE, RegistryHome
 
 _ABOUT, PATIENTS, _COHORT = "about.json", "patients.parquet", "the cohort"
 REMOVED = "false"
@@ -94,12 +94,11 @@ def add_records(
     dataset: str,
     patient: str = "patient_id",
     cohort: str | None = None,
-    readmit: bool = False,
 ) -> Added:
     """Import files, all or none. A record replaces an earlier one of the same patient and `record`.
 
     Files that come with no mapping are read with that of the data set's latest import.
-    Patients who have been removed are left out, unless `readmit` is set.
+    Patients who have been removed are left out.
     """
     cohort = str(datetime.now(UTC).year) if cohort is None else cohort
     to = validate(_Destination, {"dataset": dataset, "cohort": cohort, "patient": patient})
@@ -110,8 +109,9 @@ def add_records(
     # The ledger is locked only at the end, so a long import holds up no study.
     with scratch_folder(home.subfolder("records")) as staged:
         mapped = [*mapping.columns, *mapping.recode]
-        barred = set() if readmit else {stem for stem, _ in list_removals(home)}
-        admit = partial(_admit, concealer(home), barred)
+        with home.database.transaction():  # a removal that starts after this fails the import
+            witness.check(home)
+            admit = partial(_admit, concealer(home), home.barred())
         pieces = enumerate(map(admit, intake.read(mapped, usual, everything=True)))
         count = sum(
             map_ahead(lambda own: write_stored(own[1], staged / _PIECE.format(own[0])), pieces)
@@ -170,11 +170,12 @@ def recover_imports(home: RegistryHome) -> None:
 
 
 def _refuse_another_unit(home: RegistryHome, intake: Intake) -> None:
-    # An import that was removed counts only if some study may have read it.
+    # An import that was removed counts only if a study or a removal may have rested on it.
     rows = home.database.run(
         "SELECT DISTINCT patient FROM imports WHERE columns != ? OR ? OR number <= "
-        "(SELECT max(snapshot) FROM studies WHERE digest IN (SELECT study FROM begun))",
-        *(REMOVED, home.ledger.spent(EVERY_COHORT) != Charge()),
+        "(SELECT max(snapshot) FROM studies WHERE digest IN (SELECT study FROM begun)) "
+        "OR stamp < (SELECT max(stamp) FROM removals WHERE stem != ?)",
+        *(REMOVED, home.ledger.spent(EVERY_COHORT) != Charge(), EVERYONE),
     )
     used = {unit for row in rows for unit in json.loads(row[0])}
     columns = {key.removesuffix(DISPLACED) for key in intake.columns}

@@ -7,6 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
@@ -45,6 +46,8 @@ class Intake:
     units: set[str] = field(default_factory=set)
     """The keys of the files' own columns that named the patients."""
     patients: pl.Series = field(default_factory=pl.Series)
+    _namings: dict[Path, tuple[str, list[str]]] = field(default_factory=dict)
+    """Each file's unit, and its columns."""
 
     def read(
         self, required: Sequence[str], optional: Sequence[str] = (), *, everything: bool = False
@@ -69,7 +72,17 @@ class Intake:
         spellings = places.unique(PATIENT, keep="first", maintain_order=True)
         refuse_changed(spellings.select(PATIENT, FILE, ROW), self.patient)
         _refuse_rivals(places)
+        self._refuse_two_units()
         self.patients = spellings[PATIENT]
+
+    def _refuse_two_units(self) -> None:
+        units = {unit for unit, _ in self._namings.values()}
+        for path, (unit, columns) in self._namings.items():
+            if other := units.intersection(columns) - {unit}:
+                raise EpsiloError(
+                    f"{path}: This file names its patients by {unit!r}, and another by "
+                    f"{min(other)!r}, which is here too. Make that the patient's column."
+                )
 
     def _own_names(self) -> tuple[str, ...]:
         mapping = self.source.mapping
@@ -103,6 +116,8 @@ class Intake:
         self.columns.update(records.drop(*MARKS).columns)
         self.headed &= table.headed
         self.units.add(unit)
+        if len(records):
+            self._namings[table.path] = unit, records.columns
         return records.filter(~anonymous)
 
 

@@ -76,8 +76,7 @@ def _is_rounded(column: pl.Series) -> bool:
 
 def _as_text(wanted: Wanted, name: str, column: pl.Series) -> pl.Series | None:
     """Only its type leaves a column out, since one patient's value must not."""
-    unused_and_opaque = name not in wanted.named and column.dtype in (pl.Duration, pl.Binary)
-    if column.dtype.is_nested() or unused_and_opaque:
+    if column.dtype.is_nested() or column.dtype == pl.Duration:
         if name in wanted.named:
             raise EpsiloError(
                 f"{wanted.path}: Column {column.name!r} holds {column.dtype}. Export it as text."

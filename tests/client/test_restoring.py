@@ -8,7 +8,7 @@ import pytest
 from epsilo.client import enrolment, witness
 from epsilo.client.home import RegistryHome
 from epsilo.client.quality_log import open_quality_log
-from epsilo.client.removal import remove_import, remove_patient
+from epsilo.client.removal import readmit_patient, remove_import, remove_patient
 from epsilo.client.restoring import restore
 from epsilo.client.store import latest_snapshot, read_snapshot
 from epsilo.privacy.policy import Refusal
@@ -266,7 +266,8 @@ def test_a_new_home_has_a_witness_unless_its_operator_wants_none(tmp_path, monke
 def test_a_restore_undoes_no_removal_pin_or_change_of_policy(story):
     gone, back = sorted(before := patients(story.home))[:2]
     remove_patient(story.home, back)
-    add(story.home, make_reports(30, seed=1), readmit=True)
+    assert readmit_patient(story.home, back)
+    add(story.home, make_reports(30, seed=1))
     add(story.home, make_reports(5, seed=8))
     story.home.trust(["a" * 64])
     back_up(story.home, story.backup)
@@ -285,7 +286,7 @@ def test_a_home_that_goes_back_to_before_a_removal_is_noticed(story):
     shutil.copytree(story.home.folder, story.new)
     remove_patient(story.home, gone)
     with pytest.raises(EpsiloError, match="old copy"):
-        witness.check(RegistryHome(story.new))
+        add(RegistryHome(story.new), make_reports(30, seed=1))
     assert patients(restore(None, story.new).home) == before - {gone}
 
 
@@ -297,6 +298,8 @@ def test_repeating_a_lost_import_brings_back_no_removed_patient(story):
     home = restore(story.backup, story.new).home
     assert add(home, later).left_out == 1
     assert patients(home) == before | new - {gone}
+    assert readmit_patient(home, gone)
+    assert [add(home, later).left_out for _ in range(2)] == [0, 0]
 
 
 def test_the_removal_of_a_lost_import_spares_the_next_of_its_number(story, tmp_path):

@@ -197,6 +197,28 @@ def test_undoing_an_import_undoes_its_choice_of_identifier(home, tmp_path):
     assert add_records(home, path, dataset="pathology").patients == 1
 
 
+def test_undoing_the_only_import_undoes_its_spellings(home):
+    add(home, pl.DataFrame({"patient_id": ["417"]}))
+    remove_import(home, 1)
+    assert add(home, pl.DataFrame({"patient_id": ["00417"]})).new_patients == 1
+
+
+def test_another_identifier_does_not_bring_back_a_removed_patient(home, tmp_path):
+    path = export(tmp_path / "a.csv", [("M1", "7")], ["mrn", "patient_id"])
+    add_records(home, path, dataset="pathology", patient="mrn")
+    remove_patient(home, "M1")
+    remove_import(home, 1)
+    with pytest.raises(EpsiloError, match="Give --patient mrn"):
+        add_records(home, path, dataset="pathology")
+
+
+def test_the_files_of_one_import_name_their_patients_in_one_way(home, tmp_path):
+    export(tmp_path / "a.csv", [("m1", "7")], ["patient_id", "patientIdNumber"])
+    export(tmp_path / "b.csv", [("7", "a")], ["patientIdNumber", "text"])
+    with pytest.raises(EpsiloError, match="and another by 'patientidnumber'"):
+        add_records(home, tmp_path / "*.csv", dataset="pathology")
+
+
 def test_a_report_that_arrives_after_its_correction_does_not_replace_it(home, tmp_path):
     (links := tmp_path / "links.csv").write_text("accession,patient_id,site\nS1,7,C50\n")
     for text, status in ("right", "C"), ("wrong", "F"):

@@ -292,11 +292,9 @@ def test_the_records_of_one_file_name_their_patients_in_one_way(tmp_path):
         read_whole(Wanted(path, ["Patient ID"], stand_ins={"patientid": "number"}))
 
 
-def test_an_unused_column_of_bytes_or_durations_is_passed_over(tmp_path):
+def test_an_unused_column_of_durations_is_passed_over(tmp_path):
     wait = pl.Series([1], dtype=pl.Duration)
-    pl.DataFrame({"text": ["a"], "guid": [b"\xff"], "wait": wait}).write_parquet(
-        path := tmp_path / "r.parquet"
-    )
+    pl.DataFrame({"text": ["a"], "wait": wait}).write_parquet(path := tmp_path / "r.parquet")
     assert read_whole(Wanted(path, ["text"], everything=True)).columns.columns == ["text"]
 
 
@@ -305,4 +303,4 @@ def test_one_value_does_not_leave_a_column_out(tmp_path):
         path := tmp_path / "r.parquet"
     )
     with pytest.raises(EpsiloError, match="'site' holds Binary that does not read as text"):
-        read_whole(Wanted(path, ["text"], ["site"]))
+        read_whole(Wanted(path, ["text"], everything=True))
