@@ -110,7 +110,7 @@ class TestWhileAStudyRuns:
                 next(channel.stream_stream(f"/{SERVICE}/Attend")(iter([])))
             assert error.value.code() == grpc.StatusCode.UNAVAILABLE
         home = enrolment.establish(busy.folder / "uncertified", "uncertified", max_epsilon=8)
-        with pytest.raises(EpsiloError, match=r"credentials\.json: .* new invitation"):
+        with pytest.raises(EpsiloError, match="has not joined yet"):
             service.run(home)
 
     def test_one_joins_one_renews_and_one_is_revoked_and_cut_off(self, busy):
