@@ -77,18 +77,6 @@ def with_pandas(folder):
     yield f"{table['patient_id'].nunique():,} patients, {hashed:,} reports hashed"
 
 
-def training(folder):
-    """Two rounds of the default coder. Every later round repeats the second."""
-    from epsilo.simulation import sweep
-    from epsilo.study.loading import load_study
-    from epsilo.study.schema import Training
-
-    study = load_study(folder / "study.toml").model_copy(update={"training": Training(rounds=2)})
-    yield
-    results = sweep(study, folder / "reports.csv", baselines=False)
-    yield f"accuracy {results.summary()['accuracy'][0]:.3f}"
-
-
 def measure(job, folder, reports):
     steps = job(folder)
     next(steps)
@@ -108,10 +96,10 @@ def apart(function, *arguments):
 
 
 if __name__ == "__main__":
-    jobs = {"epsilo": with_epsilo, "pandas": with_pandas, "training": training}
+    jobs = {"epsilo": with_epsilo, "pandas": with_pandas}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reports", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
-    parser.add_argument("--jobs", choices=jobs, nargs="+", default=["epsilo", "pandas"])
+    parser.add_argument("--jobs", choices=jobs, nargs="+", default=list(jobs))
     parser.add_argument("--repeats", type=int, default=1, help="the jobs take turns")
     arguments = parser.parse_args()
     print("| Reports | Job | So far | Seconds | CPU seconds | Peak GB |")
