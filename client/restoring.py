@@ -69,7 +69,7 @@ def restore(
             witness.require_lost(path, witness_lost)
             path, home[witness.FORGOT] = None, str(time.time())
         else:
-            home[witness.FORGOT] = str(max(seen.forgot, float(home.get(witness.FORGOT) or 0)))
+            home[witness.FORGOT] = str(max(seen.forgot, witness.last_forgot(home)))
         lost.update(_find_lost(home, seen, stated))
         recover_imports(home)
         policy = home.policy

@@ -18,7 +18,7 @@ from ..study.errors import EpsiloError, suggest
 from ..study.schema import Study
 from .home import RegistryHome
 from .store import latest_snapshot, list_imports, missing_columns, read_snapshot, study_cohorts
-from .witness import FORGOT
+from .witness import last_forgot
 from .workspace import Workspace
 
 MAX_PENDING = 50
@@ -127,7 +127,7 @@ def screen(home: RegistryHome, case: Case) -> Charge:
     """Return the study's charge, or refuse it. No record has a say in this."""
     # A restored ledger may have forgotten this study, whose rounds would get the same masks again.
     # None begins before the time that it states, so an older one is all that can be such a study.
-    if home.ledger.has_begun(case.digest) or case.proposal.created < float(home.get(FORGOT) or 0):
+    if home.ledger.has_begun(case.digest) or case.proposal.created < last_forgot(home):
         raise Refused(Refusal.RESTORED)
     for kind, name in list_plugins(case.study):
         if name not in home.policy.plugins or not plugins.is_installed(kind, name):

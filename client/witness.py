@@ -73,7 +73,7 @@ def write(home: Home, path: Path) -> None:
         policy=Policy.model_validate_json(home["policy"]),
         pins=[row[0] for row in home.database.run("SELECT fingerprint FROM pins")],
         removals=list_removals(home),
-        forgot=float(home.get(FORGOT) or 0),
+        forgot=last_forgot(home),
     ).model_dump_json()
     signed = _Signed(witness=text, signature=home.identity.sign("witness", text))
     write_private(path, signed.model_dump_json().encode())
@@ -81,6 +81,10 @@ def write(home: Home, path: Path) -> None:
 
 def list_removals(home: Home) -> list[tuple[str, int]]:
     return [(whom, when) for whom, when in home.database.run("SELECT * FROM removals")]
+
+
+def last_forgot(home: Home) -> float:
+    return float(home.get(FORGOT) or 0)
 
 
 def location(home: Home) -> Path | None:
