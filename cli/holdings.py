@@ -49,12 +49,16 @@ def add(
 @app.command(epilog="Example: epsilo registry imports --home utah")
 def imports(home: HomePath, json: Json = False) -> None:
     """List the records that have been added, and their columns."""
-    from ..client.store import count_rows, list_imports
+    from ..client.import_files import count_rows
+    from ..client.store import list_imports
 
     opened = open_registry(home)
     rows = [(own, count_rows(opened, own.number)) for own in list_imports(opened)]
     if json:
-        return say_json([vars(own) | {"records": count} for own, count in rows])
+        shown = "number", "dataset", "cohort", "columns"
+        return say_json(
+            [{key: getattr(own, key) for key in shown} | {"records": n} for own, n in rows]
+        )
     say_table(
         ["Import", "Data set", "Cohort", "Records", "Columns"],
         (

@@ -12,8 +12,9 @@ from . import witness
 from .enrolment import CREDENTIALS, DIRECT, Route
 from .findings import Finding
 from .home import RegistryHome
+from .import_files import count_rows
 from .link_checks import check_link
-from .store import count_rows, list_imports
+from .store import list_imports
 
 _ROOM = 5 * 10**9  # bytes, for a large model's weights, its latest share and its cache
 

@@ -14,15 +14,8 @@ from ..study.errors import EpsiloError
 from . import witness
 from .cohorts import concealer
 from .home import EVERYONE, READMITTED, RegistryHome
-from .store import (
-    PATIENTS,
-    REMOVED,
-    import_folder,
-    list_pieces,
-    read_stored,
-    recover_imports,
-    write_stored,
-)
+from .import_files import PATIENTS, import_folder, list_pieces, read_stored, write_stored
+from .store import REMOVED, list_imports, recover_imports
 
 
 def remove_patient(home: RegistryHome, identifier: str) -> int:
@@ -57,11 +50,12 @@ def readmit_patient(home: RegistryHome, identifier: str) -> bool:
 def remove_import(home: RegistryHome, number: int) -> int:
     """Delete an import's records, and return how many. Those that they replaced stand again."""
     with home.database.transaction():
-        if (stamp := _list_stamps(home).get(number)) is None:
+        stamps = {own.number: own.stamp for own in list_imports(home)}
+        if number not in stamps:
             raise EpsiloError(f"No import has the number {number}. See `epsilo registry imports`.")
         removed = _empty(home, number)
-        _note(home, [(EVERYONE, stamp)])
-        if not _list_stamps(home) and home.ledger.total() == Charge():
+        _note(home, [(EVERYONE, stamps[number])])
+        if len(stamps) == 1 and home.ledger.total() == Charge():
             home.database.run("DELETE FROM patients")  # so a first mistake fixes no spelling
     witness.keep_up(home)
     return removed
@@ -71,17 +65,12 @@ def remove_again(home: RegistryHome, removals: Sequence[tuple[str, int]]) -> Non
     """Repeat those of a witness's removals that a restored home has forgotten."""
     if forgotten := set(removals).difference(witness.list_removals(home)):
         conceal, latest = concealer(home), dict(sorted(forgotten))
-        for number, stamp in _list_stamps(home).items():
-            present = _list_stems(folder := import_folder(home, number))
-            _strike(folder, [stem for stem in present if latest.get(conceal(stem), 0) > stamp])
-            if (EVERYONE, stamp) in forgotten:
-                _empty(home, number)
+        for own in list_imports(home):
+            present = _list_stems(folder := import_folder(home, own.number))
+            _strike(folder, [stem for stem in present if latest.get(conceal(stem), 0) > own.stamp])
+            if (EVERYONE, own.stamp) in forgotten:
+                _empty(home, own.number)
         _note(home, sorted(forgotten))
-
-
-def _list_stamps(home: RegistryHome) -> dict[int, int]:
-    query = "SELECT number, stamp FROM imports WHERE columns != ?"
-    return {row["number"]: row["stamp"] for row in home.database.run(query, REMOVED)}
 
 
 def _empty(home: RegistryHome, number: int) -> int:

@@ -1,8 +1,4 @@
-"""A registry's records over the years.
-
-Each import is a numbered folder, so a snapshot is just a number. It holds `about.json`, the
-cohort of each of its patients, and their records in Parquet files small enough to read whole.
-"""
+"""A registry's records over the years. Imports are numbered, so a snapshot is just a number."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +6,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import polars as pl
-from pyarrow import ArrowException
-from pyarrow.parquet import read_metadata
 
 from ..privacy.charges import Charge
 from ..privacy.ledger import EVERY_COHORT
@@ -37,30 +30,27 @@ from ..study.validation import validate
 from . import witness
 from .cohorts import assign_cohorts, concealer
 from .home import EVERYONE, RegistryHome
+from .import_files import (
+    COHORT,
+    PATIENTS,
+    About,
+    import_folder,
+    list_pieces,
+    read_about,
+    read_stored,
+    write_about,
+    write_piece,
+    write_stored,
+)
 
-_ABOUT, PATIENTS, _COHORT = "about.json", "patients.parquet", "the cohort"
 REMOVED = "false"
 """What an import that was removed has in place of its columns."""
-
-_PIECE = "records-{:06}.parquet"
 
 
 class _Destination(Frozen):
     dataset: Name
     cohort: Cohort
     patient: Column
-
-
-class _About(Frozen):
-    format: Literal[1] = 1
-    dataset: str
-    cohort: str
-    units: tuple[str, ...]
-    """The keys of the columns that named the patients."""
-    columns: tuple[str, ...] | None
-    """Those in the files' headers. A format that has no header declares every column."""
-    mapping: Mapping
-    stamp: int
 
 
 @dataclass(frozen=True)
@@ -84,7 +74,8 @@ class Import:
     dataset: str
     cohort: str
     columns: list[str] | None
-    """As in `_About`."""
+    """As in `About`."""
+    stamp: int
 
 
 def add_records(
@@ -111,12 +102,10 @@ def add_records(
         mapped = [*mapping.columns, *mapping.recode]
         with home.database.transaction():  # a removal that starts after this fails the import
             witness.check(home)
-            admit = partial(_admit, concealer(home), home.barred())
+            admit = partial(_admit, concealer(home), home.barred(), left_out := set[str]())
         pieces = enumerate(map(admit, intake.read(mapped, usual, everything=True)))
-        count = sum(
-            map_ahead(lambda own: write_stored(own[1], staged / _PIECE.format(own[0])), pieces)
-        )
-        about = _About(
+        count = sum(map_ahead(lambda piece: write_piece(*piece, staged), pieces))
+        about = About(
             dataset=to.dataset,
             cohort=to.cohort,
             units=tuple(sorted(intake.units)),
@@ -124,37 +113,42 @@ def add_records(
             mapping=mapping,
             stamp=home.stamp(),
         )
-        (staged / _ABOUT).touch(0o600)
-        (staged / _ABOUT).write_text(about.model_dump_json(), encoding="utf-8")
-        patients = admit(pl.DataFrame({PATIENT: intake.patients}))[PATIENT]
+        write_about(about, staged)
+        patients = intake.patients.filter(~intake.patients.is_in(left_out))
         with home.database.transaction():
             recover_imports(home)
             _refuse_another_unit(home, intake)
             cohorts, new = _assign(home, patients, to.cohort, source)
-            write_stored(pl.DataFrame({PATIENT: patients, _COHORT: cohorts}), staged / PATIENTS)
+            write_stored(pl.DataFrame({PATIENT: patients, COHORT: cohorts}), staged / PATIENTS)
             with replacing(import_folder(home, _register(home, about))) as draft:
                 staged.rename(draft)
     kept = source.mapping is None and mapping != Mapping()
     skipped = [str(path) for path in intake.source.skipped]
-    left_out = len(intake.patients) - len(patients)
-    return Added(count, len(patients), new, to.cohort, left_out, kept, intake.rejected, skipped)
+    return Added(
+        count, len(patients), new, to.cohort, len(left_out), kept, intake.rejected, skipped
+    )
 
 
-def _admit(conceal: Callable[[str], str], barred: set[str], records: pl.DataFrame) -> pl.DataFrame:
+def _admit(
+    conceal: Callable[[str], str], barred: set[str], left_out: set[str], records: pl.DataFrame
+) -> pl.DataFrame:
+    """Return the records of patients who are not `barred`, and add the others to `left_out`."""
     if not barred:
         return records
-    admitted = [conceal(stem) not in barred for stem in stems(records[PATIENT])[0]]
-    return records.filter(pl.Series(admitted, dtype=pl.Boolean))
+    patients = records[PATIENT].unique()
+    pairs = zip(patients, stems(patients)[0], strict=True)
+    left_out.update(theirs := [patient for patient, stem in pairs if conceal(stem) in barred])
+    return records.filter(~pl.col(PATIENT).is_in(theirs))
 
 
 def _latest_mapping(home: RegistryHome, dataset: str) -> Mapping:
     with home.database.transaction():
         recover_imports(home)
     numbers = [own.number for own in list_imports(home) if own.dataset == dataset]
-    return _read_about(import_folder(home, numbers[-1])).mapping if numbers else Mapping()
+    return read_about(import_folder(home, numbers[-1])).mapping if numbers else Mapping()
 
 
-def _register(home: RegistryHome, about: _About) -> int:
+def _register(home: RegistryHome, about: About) -> int:
     number, lists = latest_snapshot(home) + 1, map(json.dumps, (about.units, about.columns))
     insert = "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?)"
     home.database.run(insert, number, about.dataset, about.cohort, *lists, about.stamp)
@@ -164,9 +158,9 @@ def _register(home: RegistryHome, about: _About) -> int:
 def recover_imports(home: RegistryHome) -> None:
     """Take back the imports that a restored ledger does not know. Call it in a transaction."""
     while (folder := import_folder(home, latest_snapshot(home) + 1)).exists():
-        for (cohort,), own in read_stored(folder / PATIENTS).group_by(_COHORT):
+        for (cohort,), own in read_stored(folder / PATIENTS).group_by(COHORT):
             _assign(home, own[PATIENT], cohort, folder)
-        _register(home, _read_about(folder))
+        _register(home, read_about(folder))
 
 
 def _refuse_another_unit(home: RegistryHome, intake: Intake) -> None:
@@ -206,21 +200,9 @@ def _assign(
 
 def list_imports(home: RegistryHome) -> list[Import]:
     """Return them oldest first, without those that were removed."""
-    query = "SELECT number, dataset, cohort, columns FROM imports WHERE columns != ? ORDER BY 1"
-    rows = home.database.run(query, REMOVED)
+    query = "SELECT number, dataset, cohort, columns, stamp FROM imports WHERE columns != ?"
+    rows = home.database.run(f"{query} ORDER BY number", REMOVED)
     return [Import(**dict(row) | {"columns": json.loads(row["columns"])}) for row in rows]
-
-
-def count_rows(home: RegistryHome, number: int) -> int:
-    """Return how many an import holds, from its files' footers."""
-    path = folder = import_folder(home, number)
-    try:
-        read_metadata(path := folder / PATIENTS)
-        return sum(read_metadata(path := piece).num_rows for piece in list_pieces(folder))
-    except (OSError, ArrowException):
-        raise EpsiloError(
-            f"{path} is missing or damaged. Restore the home from a backup."
-        ) from None
 
 
 def latest_snapshot(home: RegistryHome) -> int:
@@ -253,7 +235,7 @@ def read_snapshot(
         for number in _imports(home, study, snapshot):
             # A removal strikes this file last, so it lists everyone who is read below.
             patients = read_stored(import_folder(home, number) / PATIENTS)
-            unwanted = patients[PATIENT].filter(~patients[_COHORT].is_in(cohorts)).implode()
+            unwanted = patients[PATIENT].filter(~patients[COHORT].is_in(cohorts)).implode()
             for path in list_pieces(import_folder(home, number)):
                 records = read_stored(path, keys).filter(~pl.col(PATIENT).is_in(unwanted))
                 yield records.with_columns(pl.col(PART) + (number << 32))
@@ -264,30 +246,3 @@ def read_snapshot(
 def _imports(home: RegistryHome, study: StudyFile, snapshot: int) -> dict[int, list[str] | None]:
     wanted = (own for own in list_imports(home) if own.dataset == study.data.dataset)
     return {own.number: own.columns for own in wanted if own.number <= snapshot}
-
-
-def import_folder(home: RegistryHome, number: int) -> Path:
-    return home.folder / "records" / str(number)
-
-
-def list_pieces(folder: Path) -> list[Path]:
-    return sorted(folder.glob("records-*.parquet"))
-
-
-def read_stored(path: Path, columns: list[str] | None = None) -> pl.DataFrame:
-    """Return those of `columns` that the file has."""
-    with path.open("rb") as file:
-        stored = pl.read_parquet_schema(file)
-        file.seek(0)
-        return pl.read_parquet(file, columns=[n for n in stored if not columns or n in columns])
-
-
-def _read_about(folder: Path) -> _About:
-    return validate(_About, json.loads((folder / _ABOUT).read_bytes()), source=folder / _ABOUT)
-
-
-def write_stored(records: pl.DataFrame, path: Path) -> int:
-    path.touch(0o600)
-    with path.open("wb") as file:
-        records.write_parquet(file, compression_level=1, statistics=False)
-    return len(records)
