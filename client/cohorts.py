@@ -14,6 +14,10 @@ from ..study.errors import EpsiloError
 from .home import RegistryHome
 
 _AT_ONCE = 100_000
+_SPELL = (
+    "INSERT INTO patients VALUES (?, ?, ?) "
+    "ON CONFLICT (stem) DO UPDATE SET spelling = excluded.spelling"
+)
 
 
 def concealer(home: RegistryHome) -> Callable[[str], str]:
@@ -28,11 +32,15 @@ def concealer(home: RegistryHome) -> Callable[[str], str]:
 
 
 def assign_cohorts(
-    home: RegistryHome, patients: pl.Series, cohort: str, refuse: Callable[[str], EpsiloError]
+    home: RegistryHome,
+    patients: pl.Series,
+    cohort: str,
+    refuse: Callable[[str], EpsiloError] | None,
 ) -> tuple[pl.Series, int]:
     """Return each patient's cohort, and how many patients are new. Call it in a transaction.
 
-    `refuse` makes the error for a patient who is known under another spelling.
+    `refuse` makes the error for a patient who is known under another spelling. Without it, the
+    new spelling stands.
     """
     conceal, cohorts, count = concealer(home), [], 0
     query = "SELECT * FROM patients WHERE stem IN (SELECT value FROM json_each(?))"
@@ -46,12 +54,17 @@ def assign_cohorts(
         for patient, *readings in zip(names, first, second, strict=True):
             spelling, one, other = hidden[patient], hidden[readings[0]], hidden[readings[1]]
             rows = [known[stem] for stem in (one, other) if stem in known] if known else []
-            if not rows:
-                new[one] = new[other] = spelling
-                count += 1
-            elif all(row["spelling"] != spelling for row in rows):
-                raise refuse(patient)
             cohorts.append(rows[0]["cohort"] if rows else cohort)
-        entries = ((stem, new[stem], cohort) for stem in sorted(new))
-        home.database.run_many("INSERT INTO patients VALUES (?, ?, ?)", entries)
+            count += not rows
+            if rows and any(row["spelling"] == spelling for row in rows):
+                continue
+            if rows and refuse and any(row["spelling"] for row in rows):
+                raise refuse(patient)
+            new[one] = new[other] = spelling, cohorts[-1]
+        home.database.run_many(_SPELL, ((stem, *new[stem]) for stem in sorted(new)))
     return pl.Series(cohorts, dtype=pl.String), count
+
+
+def forget_spellings(home: RegistryHome) -> None:
+    """Let each patient be spelled anew, in the same cohort. No record may be left."""
+    home.database.run("UPDATE patients SET spelling = ''")

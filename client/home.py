@@ -18,6 +18,8 @@ QUALITY = "quality.db"
 
 EVERYONE = "*"
 """Stands in a removal for all the patients of the import that has its stamp."""
+UNDONE = "-"
+"""Follows that if nothing rested on the import, whose column of patients then binds no other."""
 READMITTED = "+"
 """Precedes a patient's hash in the note that ends their removal."""
 
@@ -68,7 +70,8 @@ class RegistryHome(Home):
     @contextmanager
     def occupied(self) -> Iterator[None]:
         with super().occupied():
-            witness.check(self)
+            with self.database.transaction():
+                witness.update(self)
             yield
 
     @property

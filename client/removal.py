@@ -1,21 +1,21 @@
 """Deletes a patient's records, or an import's. Cohorts stay, and so does a note of the removal."""
 
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import polars as pl
 
-from ..privacy.charges import Charge
 from ..records.drafts import replacing
 from ..records.identifiers import normalise, stems
 from ..records.intake import PATIENT
 from ..study.errors import EpsiloError
 from . import witness
-from .cohorts import concealer
-from .home import EVERYONE, READMITTED, RegistryHome
+from .cohorts import concealer, forget_spellings
+from .home import EVERYONE, READMITTED, UNDONE, RegistryHome
 from .import_files import PATIENTS, import_folder, list_pieces, read_stored, write_stored
-from .store import REMOVED, list_imports, recover_imports
+from .store import REMOVED, list_binding, list_imports, recover_imports
 
 
 def remove_patient(home: RegistryHome, identifier: str) -> int:
@@ -43,6 +43,7 @@ def readmit_patient(home: RegistryHome, identifier: str) -> bool:
     with home.database.transaction():
         if barred := whom in home.barred():
             _note(home, [(READMITTED + whom, home.stamp())])
+            _undo_mistakes(home)
     witness.keep_up(home)
     return barred
 
@@ -55,8 +56,7 @@ def remove_import(home: RegistryHome, number: int) -> int:
             raise EpsiloError(f"No import has the number {number}. See `epsilo registry imports`.")
         removed = _empty(home, number)
         _note(home, [(EVERYONE, stamps[number])])
-        if len(stamps) == 1 and home.ledger.total() == Charge():
-            home.database.run("DELETE FROM patients")  # so a first mistake fixes no spelling
+        _undo_mistakes(home)
     witness.keep_up(home)
     return removed
 
@@ -73,8 +73,27 @@ def remove_again(home: RegistryHome, removals: Sequence[tuple[str, int]]) -> Non
         _note(home, sorted(forgotten))
 
 
+def _undo_mistakes(home: RegistryHome) -> None:
+    """Note the removed imports that no study could read, and on which no patient's removal rests.
+
+    It is decided now, since a later study says nothing about an import that was already gone.
+    """
+    rows = home.database.run(
+        "SELECT stamp FROM imports WHERE columns = ? AND number > ("
+        "  SELECT ifnull(max(snapshot), 0) FROM studies WHERE digest IN (SELECT study FROM begun)"
+        ") AND stamp > ("
+        "  SELECT ifnull(max(stamp), 0) FROM removals JOIN patients USING (stem)"
+        "  WHERE stem IN (SELECT value FROM json_each(?))"
+        ")",
+        *(REMOVED, json.dumps([*home.barred()])),
+    )
+    _note(home, [(UNDONE, stamp) for stamp in list_binding(home).keys() & {row[0] for row in rows}])
+
+
 def _empty(home: RegistryHome, number: int) -> int:
     home.database.run("UPDATE imports SET columns = ? WHERE number = ?", REMOVED, number)
+    if not list_imports(home):
+        forget_spellings(home)
     return _strike(folder := import_folder(home, number), _list_stems(folder))
 
 

@@ -4,6 +4,7 @@ import os
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -98,11 +99,13 @@ def restore(
 
     home = archive.restore(RegistryHome, backup, folder, settle)
     if path is not None:
-        with home.database.transaction():  # the home that this one replaces may have gone on
-            remove_again(home, (seen := witness.read(home, path)).removals)
-            for study, charge in _find_lost(home, seen, ()).items():
-                home.ledger.reserve(study, [EVERY_COHORT], lost.setdefault(study, charge))
-        witness.write(home, path)  # which stops it
+        with ExitStack() as held:
+            with home.database.transaction():  # the home that this one replaces may have gone on
+                held.enter_context(witness.locked(path))
+                remove_again(home, (seen := witness.read(home, path)).removals)
+                for study, charge in _find_lost(home, seen, ()).items():
+                    home.ledger.reserve(study, [EVERY_COHORT], lost.setdefault(study, charge))
+            witness.write(home, path)  # which stops it
     return Restored(home, path, sum(lost.values(), Charge()).epsilon(home.policy.delta), withdrawn)
 
 

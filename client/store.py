@@ -9,10 +9,8 @@ from pathlib import Path
 
 import polars as pl
 
-from ..privacy.charges import Charge
-from ..privacy.ledger import EVERY_COHORT
 from ..records.drafts import replacing, scratch_folder
-from ..records.identifiers import stems
+from ..records.identifiers import names_nobody, normalise, stems
 from ..records.intake import MARKS, PART, PATIENT, Intake
 from ..records.mapping import Mapping
 from ..records.naaccr import STAND_INS
@@ -29,7 +27,7 @@ from ..study.schema import StudyFile
 from ..study.validation import validate
 from . import witness
 from .cohorts import assign_cohorts, concealer
-from .home import EVERYONE, RegistryHome
+from .home import UNDONE, RegistryHome
 from .import_files import (
     COHORT,
     PATIENTS,
@@ -101,7 +99,7 @@ def add_records(
     with scratch_folder(home.subfolder("records")) as staged:
         mapped = [*mapping.columns, *mapping.recode]
         with home.database.transaction():  # a removal that starts after this fails the import
-            witness.check(home)
+            witness.update(home)
             admit = partial(_admit, concealer(home), home.barred(), left_out := set[str]())
         pieces = enumerate(map(admit, intake.read(mapped, usual, everything=True)))
         count = sum(map_ahead(lambda piece: write_piece(*piece, staged), pieces))
@@ -159,30 +157,49 @@ def recover_imports(home: RegistryHome) -> None:
     """Take back the imports that a restored ledger does not know. Call it in a transaction."""
     while (folder := import_folder(home, latest_snapshot(home) + 1)).exists():
         for (cohort,), own in read_stored(folder / PATIENTS).group_by(COHORT):
-            _assign(home, own[PATIENT], cohort, folder)
+            assign_cohorts(home, own[PATIENT], cohort, refuse=None)  # it was accepted once
         _register(home, read_about(folder))
 
 
 def _refuse_another_unit(home: RegistryHome, intake: Intake) -> None:
-    # An import that was removed counts only if a study or a removal may have rested on it.
-    rows = home.database.run(
-        "SELECT DISTINCT patient FROM imports WHERE columns != ? OR ? OR number <= "
-        "(SELECT max(snapshot) FROM studies WHERE digest IN (SELECT study FROM begun)) "
-        "OR stamp < (SELECT max(stamp) FROM removals WHERE stem != ?)",
-        *(REMOVED, home.ledger.spent(EVERY_COHORT) != Charge(), EVERYONE),
-    )
-    used = {unit for row in rows for unit in json.loads(row[0])}
+    """Refuse a column of patients that is seen, here or in an earlier file, to be another one."""
+    used = {unit for units in list_binding(home).values() for unit in units}
     columns = {key.removesuffix(DISPLACED) for key in intake.columns}
-    if (new := intake.units - used) and (earlier := used & columns):
-        raise EpsiloError(
-            f"{intake.source}: Earlier files named their patients by {min(earlier)!r}, which is "
-            f"here too. By {min(new)!r} they would count as new people. "
-            f"Give --patient {min(earlier)}."
-        )
+    for new in sorted(intake.units - used):
+        if earlier := used & columns:
+            raise EpsiloError(
+                f"{intake.source}: Earlier files named their patients by {min(earlier)!r}, which "
+                f"is here too. By {new!r} they would count as new people. Give --patient "
+                f"{min(earlier)}. If that was the mistake, and no study has begun, remove those "
+                "imports and readmit anyone who was removed from them."
+            )
+        for own in list_imports(home):
+            if _differs_from_patients(import_folder(home, own.number), new):
+                raise EpsiloError(
+                    f"{intake.source}: Import {own.number} has {new!r} too, and named its patients "
+                    "otherwise, so they would count as new people. Give these files the column "
+                    f"{min(list_binding(home)[own.stamp])!r}, and use that."
+                )
+
+
+def _differs_from_patients(folder: Path, column: str) -> bool:
+    for piece in list_pieces(folder):
+        records = read_stored(piece, [PATIENT, column, column + DISPLACED])
+        for values in map(normalise, records.drop(PATIENT)):
+            if (~names_nobody(values) & (values != records[PATIENT])).any():
+                return True
+    return False
+
+
+def list_binding(home: RegistryHome) -> dict[int, list[str]]:
+    """Return, by stamp, the patients' columns of each import that has not been `UNDONE`."""
+    undone = "SELECT stamp FROM removals WHERE stem = ?"
+    query = f"SELECT stamp, patient FROM imports WHERE stamp NOT IN ({undone})"
+    return {stamp: json.loads(units) for stamp, units in home.database.run(query, UNDONE)}
 
 
 def _assign(
-    home: RegistryHome, patients: pl.Series, cohort: str, source: Source | Path
+    home: RegistryHome, patients: pl.Series, cohort: str, source: Source
 ) -> tuple[pl.Series, int]:
     def refuse(patient: str) -> EpsiloError:
         readings, earlier = pl.concat(stems(pl.Series([patient]))).implode(), ""

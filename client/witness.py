@@ -7,6 +7,7 @@ keyed hash of each patient who was removed.
 
 import logging
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +18,7 @@ from ..privacy.ledger import Ledger
 from ..privacy.policy import Policy
 from ..protocol.home import Home, operator, write_private
 from ..protocol.identity import Digest, Signature
-from ..protocol.storage import require_lasting
+from ..protocol.storage import holding, require_lasting
 from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
 
@@ -29,6 +30,11 @@ FORGOT = "forgot"
 """The setting that says when the ledger was last found to have lost studies that it cannot name."""
 
 _LARGEST_FILE = 2**26
+_PATIENCE = 120  # seconds
+_NEEDED = (
+    "Nothing is released or imported without it. Mount its storage, or see "
+    "`epsilo registry witness --help`."
+)
 
 _logger = logging.getLogger(__name__)
 
@@ -97,10 +103,7 @@ def check(home: Home) -> Path | None:
         try:
             seen = read(home, path)
         except EpsiloError as error:
-            raise EpsiloError(
-                f"{error} Nothing is released without it. Mount its storage, or see "
-                "`epsilo registry witness --help`."
-            ) from None
+            raise EpsiloError(f"{error} {_NEEDED}") from None
         _require_level(home, seen, path)
     return path
 
@@ -115,8 +118,20 @@ def _require_level(home: Home, seen: Witness, path: Path) -> None:
 
 
 def update(home: Home) -> None:
-    if path := check(home):
-        write(home, path)
+    if path := location(home):
+        with locked(path):
+            check(home)
+            write(home, path)
+
+
+def locked(path: Path) -> AbstractContextManager[None]:
+    """Keep another copy of the home from writing between our reading and our writing."""
+
+    def refuse(cause: Exception) -> EpsiloError:
+        reason = getattr(cause, "strerror", cause)
+        return EpsiloError(f"{path}: The witness cannot be updated: {reason}. {_NEEDED}")
+
+    return holding(path.with_name(f".{path.name}.lock"), patience=_PATIENCE, refusal=refuse)
 
 
 def keep_up(home: Home) -> None:
@@ -125,7 +140,7 @@ def keep_up(home: Home) -> None:
         with home.database.transaction():
             update(home)
     except EpsiloError as error:
-        _logger.warning(str(error))
+        _logger.warning(f"{error} Until it is updated, a restore would undo this change.")
 
 
 def require_lost(path: Path | None, stated: bool) -> None:

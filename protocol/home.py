@@ -4,16 +4,16 @@ import getpass
 import secrets
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import ClassVar, Self
 
 from ..privacy.database import Database
-from ..records.drafts import replacing
+from ..records.drafts import clear_scratch, replacing
 from ..study.errors import EpsiloError
 from . import log
 from .identity import Identity
-from .storage import SEIZE, require_lasting, require_locks
+from .storage import holding, require_lasting, require_locks
 
 FORMAT = 1
 SECRET, LOCK = "identity.key", "service.lock"
@@ -118,16 +118,15 @@ class Home:
                     return True
         return False
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep any service out. SQLite's lock is portable, and dies with us."""
-        (path := self.folder / LOCK).touch(0o600)
-        with closing(sqlite3.connect(path, timeout=2)) as lock:
-            try:
-                lock.executescript(SEIZE)
-            except sqlite3.OperationalError:
-                raise EpsiloError(f"{self.folder}: Another process is serving this home.") from None
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep any service out."""
+
+        def refuse(cause: Exception) -> EpsiloError:
+            busy = getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+            reason = "Another process is serving this home" if busy else f"Cannot lock it: {cause}"
+            return EpsiloError(f"{self.folder}: {reason}.")
+
+        return holding(self.folder / LOCK, patience=2, refusal=refuse)
 
 
 def prepare_folder(folder: Path) -> None:
@@ -138,6 +137,7 @@ def prepare_folder(folder: Path) -> None:
             raise EpsiloError(f"{folder}: This is already in use. Choose a new or empty folder.")
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
+        clear_scratch(folder)  # a restore that was killed has left records there
     except OSError as error:
         raise EpsiloError(
             f"{folder}: Cannot make a home here: {error.strerror}. Choose a folder that this user "

@@ -5,7 +5,8 @@ import re
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +15,11 @@ from ..study.errors import EpsiloError
 
 IN_CONTAINER = "EPSILO_CONTAINER"
 """The images set this variable. Elsewhere a home may be a trial's, and meant to vanish."""
-SEIZE = "PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE"
 
+_SEIZE = "PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE"
 _MOUNTS = Path("/proc/self/mountinfo")
 _LOCKS_ON_ONE_HOST = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl"}
-_RIVAL = f"import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).executescript({SEIZE!r})"
+_RIVAL = f"import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).executescript({_SEIZE!r})"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,21 @@ def require_lasting(path: Path) -> None:
         )
 
 
+@contextmanager
+def holding(
+    path: Path, *, patience: float, refusal: Callable[[Exception], EpsiloError]
+) -> Iterator[None]:
+    """Lock a file within `patience` seconds. SQLite's lock is portable, and dies with us."""
+    with ExitStack() as held:
+        try:
+            path.touch(0o600)
+            lock = held.enter_context(closing(sqlite3.connect(path, timeout=patience)))
+            lock.executescript(_SEIZE)
+        except (OSError, sqlite3.Error) as error:
+            raise refusal(error) from None
+        yield
+
+
 def require_locks(folder: Path) -> None:
     """Take a lock as the ledger does, and see that another process cannot."""
 
@@ -76,13 +92,8 @@ def require_locks(folder: Path) -> None:
 
     if local := find_mount(folder).options & _LOCKS_ON_ONE_HOST:
         raise refuse(f"it is mounted with {min(local)}")
-    with scratch_folder(folder) as scratch:
-        try:
-            with closing(sqlite3.connect(probe := scratch / "probe", timeout=0)) as holder:
-                holder.executescript(SEIZE)
-                command = [sys.executable, "-I", "-c", _RIVAL, probe]
-                rival = subprocess.run(command, capture_output=True)
-        except sqlite3.Error as error:
-            raise refuse(error) from None
+    with scratch_folder(folder) as scratch, holding(scratch / "probe", patience=0, refusal=refuse):
+        command = [sys.executable, "-I", "-c", _RIVAL, scratch / "probe"]
+        rival = subprocess.run(command, capture_output=True)
     if rival.returncode == 0:
         raise refuse("a second process got the same lock")

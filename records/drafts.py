@@ -10,6 +10,8 @@ from tempfile import TemporaryDirectory
 
 from ..study.errors import EpsiloError
 
+_SCRATCH = ".epsilo-"
+
 
 def require_unused(path: Path, remedy: str = "Move it") -> None:
     """Refuse a path that holds anything."""
@@ -54,8 +56,14 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     """Yield a hidden folder in which to gather files. Whatever is left of it is deleted."""
     with _explained(parent):
         parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".", dir=parent) as folder:
+        with TemporaryDirectory(prefix=_SCRATCH, dir=parent) as folder:
             yield Path(folder)
+
+
+def clear_scratch(parent: Path) -> None:
+    """Delete the scratch folders of work that was killed."""
+    for folder in list(parent.glob(f"{_SCRATCH}*/")):
+        shutil.rmtree(folder)
 
 
 @contextmanager

@@ -22,9 +22,10 @@ class Frozen(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
+        fields = cls.model_fields
         for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise refuse_key(key, f"Unknown key. {suggest(key, cls.model_fields)}")
-            if type(given[key]) is bool and cls.model_fields[key].annotation is not bool:
+            if key not in fields:
+                raise refuse_key(key, f"Unknown key. {suggest(key, fields)}")
+            if type(given[key]) is bool and fields[key].annotation is not bool:
                 raise refuse_key(key, "This is not true or false.")
         return given

@@ -258,7 +258,7 @@ def test_a_new_home_has_a_witness_unless_its_operator_wants_none(tmp_path, monke
     monkeypatch.delenv(witness.FOLDER)
     monkeypatch.setattr(witness, "user_state_path", lambda *names, **options: tmp_path / "state")
     home = enrolment.establish(tmp_path / "a", "a", max_epsilon=8)
-    assert [witness.check(home)] == list((tmp_path / "state").iterdir())
+    assert [witness.check(home)] == list((tmp_path / "state").glob("*.witness"))
     witness.appoint(home, None)
     assert witness.location(enrolment.establish(home.folder, "a")) is None
 

@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from epsilo.client import enrolment
-from epsilo.client.removal import remove_import, remove_patient
+from epsilo.client.removal import readmit_patient, remove_import, remove_patient
 from epsilo.client.store import add_records, latest_snapshot, missing_columns, read_snapshot
 from epsilo.records.sources import Source
 from epsilo.study import pieces
@@ -198,9 +198,39 @@ def test_undoing_an_import_undoes_its_choice_of_identifier(home, tmp_path):
 
 
 def test_undoing_the_only_import_undoes_its_spellings(home):
-    add(home, pl.DataFrame({"patient_id": ["417"]}))
+    add(home, table(("417", "1", "one")), cohort="first")
     remove_import(home, 1)
-    assert add(home, pl.DataFrame({"patient_id": ["00417"]})).new_patients == 1
+    add(home, table(("00417", "1", "two")), cohort="second")
+    first = make_study(tasks=STUDY.tasks, data={"dataset": "pathology", "cohorts": ["first"]})
+    assert held(home, study=first) == [("00417", "two")]
+    with pytest.raises(EpsiloError, match="leading zeros"):
+        add(home, table(("417", "1", "one")))
+
+
+def test_an_identifier_that_was_undone_stays_refused_after_a_removal(home):
+    both = pl.DataFrame({"mrn": ["m1", "m2"], "patient_id": ["7", "8"]})
+    add(home, both)
+    remove_import(home, 1)
+    add(home, both, patient="mrn")
+    remove_patient(home, "m1")
+    with pytest.raises(EpsiloError, match="Give --patient mrn"):
+        add(home, both)
+
+
+def test_a_removal_of_nobody_fixes_no_identifier(home):
+    both = pl.DataFrame({"accession": ["s1", "s2"], "patient_id": ["7", "7"]})
+    add(home, both, patient="accession")
+    with pytest.raises(EpsiloError, match="No record belongs"):
+        remove_patient(home, "9")
+    remove_import(home, 1)
+    assert add(home, both).patients == 1
+
+
+def test_a_column_that_an_earlier_file_had_beside_its_patients_names_none(home):
+    add(home, pl.DataFrame({"patient_id": ["m1", "m2"], "mrn": ["7", ""], "copy": ["M1", ""]}))
+    with pytest.raises(EpsiloError, match="Import 1 has 'mrn' too"):
+        add(home, pl.DataFrame({"mrn": ["7"]}), patient="mrn")
+    assert add(home, pl.DataFrame({"copy": ["m1"]}), patient="copy").new_patients == 0
 
 
 def test_another_identifier_does_not_bring_back_a_removed_patient(home, tmp_path):
@@ -210,6 +240,8 @@ def test_another_identifier_does_not_bring_back_a_removed_patient(home, tmp_path
     remove_import(home, 1)
     with pytest.raises(EpsiloError, match="Give --patient mrn"):
         add_records(home, path, dataset="pathology")
+    readmit_patient(home, "M1")
+    assert add_records(home, path, dataset="pathology").records == 1
 
 
 def test_the_files_of_one_import_name_their_patients_in_one_way(home, tmp_path):
