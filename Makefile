@@ -2,12 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 BUILD ?= docker build
 # The address of PyTorch's index of CPU builds. Without it, pip takes the build that it usually does.
 TORCH_INDEX ?=
 ROOTFS ?= build/rootfs
 
-.PHONY: demo test lint mutations faults bench bench-accuracy bench-importing bench-rounds bench-commands
+.PHONY: demo test test-long lint mutations faults
+.PHONY: bench bench-accuracy bench-importing bench-rounds bench-commands
 .PHONY: bench-abstention bench-methods bench-prediction bench-forecasts bench-sweeps bench-kinds
 .PHONY: images image-cuda wheels image-study
 
@@ -15,7 +17,10 @@ demo: $(VENV)/installed
 	$(BIN)/epsilo demo
 
 test: $(VENV)/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not long"
+
+test-long: $(VENV)/installed-dev
+	$(PYTEST) -m long
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

@@ -1,11 +1,14 @@
 """Adding one patient, however extreme, moves each sum by at most its bound."""
 
+from functools import cache
+
 import numpy as np
 import polars as pl
 import pytest
 import torch
 from torch import nn
 
+from epsilo.client.crew import Crew
 from epsilo.evaluation.choices import choose
 from epsilo.models.blueprint import Blueprint
 from epsilo.models.saved import assemble_coder
@@ -13,12 +16,15 @@ from epsilo.models.scores import total_loss
 from epsilo.models.weights import read_weights, trainable
 from epsilo.privacy.clipping import MARGIN
 from epsilo.privacy.gradients import RecordGradients
+from epsilo.privacy.randomness import system_key
 from epsilo.privacy.vetting import vet
 from epsilo.records.patients import Grouping
 from epsilo.study import plugins
+from epsilo.study.encoders import FAMILIES
 from epsilo.study.errors import EpsiloError
 
 from builders import (
+    CPU,
     MODELS,
     WEIGHTS,
     add_patient,
@@ -69,21 +75,51 @@ def world(request):
     return study, holdings, exact_blueprint(holdings)
 
 
-@pytest.mark.parametrize("extreme", EXTREMES)
-def test_one_extreme_patient_moves_the_gradients_by_at_most_the_bound(world, extreme):
-    study, holdings, blueprint = world
+@cache
+def sum_everyone(holdings, blueprint, weights, bound):
+    return gradients_at(holdings, blueprint, WEIGHTS[weights])(everyone(holdings), bound=bound)
+
+
+def require_bounded(holdings, blueprint, extreme):
+    study = holdings.study
     neighbour = hold(study, add_patient(REPORTS, **EXTREMES[extreme]), holdings.device)
     is_slow = extreme == "1,000 records"
     is_slowest = is_slow and study.model.kind in ("hisan", "transformer")
-    for name, draw in list(WEIGHTS.items())[: 1 if is_slowest else None]:
+    for name in list(WEIGHTS)[: 1 if is_slowest else None]:
         for bound in (0.1,) if is_slow else (1e-3, 50):
-            without, with_them = (
-                gradients_at(side, blueprint, draw)(everyone(side), bound=bound)
-                for side in (holdings, neighbour)
-            )
+            without = sum_everyone(holdings, blueprint, name, bound)
+            with_them = sum_everyone.__wrapped__(neighbour, blueprint, name, bound)
             assert np.isfinite(with_them).all()
             assert name != "ordinary" or without.any()
-            assert np.linalg.norm(with_them - without) <= bound, (name, bound)
+            assert np.linalg.norm(with_them - without) <= bound, (extreme, name, bound)
+
+
+@pytest.mark.parametrize("extreme", EXTREMES)
+def test_one_extreme_patient_moves_the_gradients_by_at_most_the_bound(world, extreme):
+    require_bounded(*world[1:], extreme)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", [own for own in FAMILIES if own not in ("bert", "big_bird")])
+def test_no_other_family_of_encoders_lets_an_extreme_patient_past_the_bound(family):
+    holdings = hold(make_study(model=MODELS["all"] | {"encoder": family}), REPORTS)
+    for extreme in "very long", "no words":
+        require_bounded(holdings, exact_blueprint(holdings), extreme)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["linear", "mtcnn"])
+def test_a_patient_who_moves_the_others_between_devices_stays_within_the_bound(kind):
+    study = make_study(model=MODELS[kind])
+    sides = [hold(study, t) for t in (REPORTS, add_patient(REPORTS, **EXTREMES["30 records"]))]
+    blueprint, crews = exact_blueprint(sides[0]), [Crew(side, [CPU]) for side in sides]
+    for name, draw in WEIGHTS.items():
+        sums = []
+        for side, crew in zip(sides, crews, strict=True):
+            gradients_at(side, blueprint, draw)
+            sums.append(crew.gradients(blueprint, system_key)(everyone(side), bound=0.1))
+        assert name != "ordinary" or sums[0].any()
+        assert np.linalg.norm(sums[1] - sums[0]) <= 0.1, name
 
 
 def test_extreme_patients_each_move_an_appraisal_by_at_most_the_bound(world):

@@ -24,12 +24,14 @@ privacy = {epsilon = 3, delta = 1e-5}
 """
 
 
+@pytest.mark.long
 def test_a_study_outlasts_kills_and_a_partition(tmp_path):
     killed, _ = run_faults(tmp_path, kills=5, seed=2, registries="ab")
     assert min(killed[COORDINATOR], killed["a"] + killed["b"]) > 0
 
 
 @pytest.mark.isolated
+@pytest.mark.long
 def test_a_full_disk_stops_releases_and_loses_nothing(tmp_path):
     for name in COORDINATOR, "a":
         (tmp_path / name).mkdir()
@@ -53,6 +55,7 @@ def test_a_full_disk_stops_releases_and_loses_nothing(tmp_path):
 
 
 @pytest.mark.isolated
+@pytest.mark.long
 def test_the_same_apps_run_on_stock_flower_with_policy_and_ledger(tmp_path):
     (study := tmp_path / "study.toml").write_text(STUDY)
     with StockFederation(tmp_path) as federation:

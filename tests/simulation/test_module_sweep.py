@@ -24,6 +24,7 @@ def squared_error(outputs, targets):
     return (outputs - targets).square().sum(dim=1)
 
 
+@pytest.mark.long
 def test_the_digits_example_learns_and_plots(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = Path(__file__).parents[2] / "examples" / "digits.py"

@@ -5,6 +5,7 @@ import pytest
 nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
 
 
+@pytest.mark.long
 def test_the_notebook_runs_and_shows_its_plots_and_tables(tmp_path, monkeypatch):
     for variable in "TMPDIR", "IPYTHONDIR", "JUPYTER_RUNTIME_DIR":
         monkeypatch.setenv(variable, str(tmp_path))

@@ -77,6 +77,7 @@ def test_without_ray_the_extra_is_named(run, tmp_path, monkeypatch):
 
 @needs_ray
 @pytest.mark.isolated
+@pytest.mark.long
 def test_two_ray_nodes_give_the_local_results_though_one_dies(run, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on 127.0.0.1

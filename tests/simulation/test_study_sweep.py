@@ -35,6 +35,7 @@ def test_accuracy_rises_with_epsilon_and_no_run_overspends(run):
     assert accuracy["shared", 8] > max(0.66, accuracy["local", 8])
 
 
+@pytest.mark.long
 def test_the_convolutional_coder_learns_under_privacy(run):
     model = MODELS["mtcnn"] | {"embedding": 16, "filters": 32, "widths": [1, 2], "words": 500}
     study = make_study(
