@@ -132,7 +132,8 @@ def _describe(study: Study, counts: Mapping[str, Noised]) -> dict[str, object]:
         # A hazard that the noise could hide starts near that of all intervals together.
         hazards = []
         for exits in by_task:
-            events, at_risk, doubt = exits[1::2], count_at_risk(exits), 1 + labels.deviation
+            events, doubt = exits[1::2], 1 + labels.deviation
+            at_risk = count_at_risk(exits) + exits[:-1:2] / 2  # the censored count for half
             usual = (events.sum() + 1) / (at_risk.sum() + 2)
             hazards.append(
                 tuple(((events + doubt) / (at_risk + doubt / usual)).clip(1e-6, 3).tolist())

@@ -78,9 +78,8 @@ def estimate_table(task: Task, counts: Numbers, deviation: float) -> Estimates:
 
 
 def count_at_risk(exits: Numbers) -> Numbers:
-    """Return [..., intervals]. Those who are censored within an interval count for half of it."""
-    entering = np.cumsum(exits[..., ::-1], axis=-1)[..., ::-1][..., :-1:2]
-    return entering - exits[..., :-1:2] / 2
+    """Return [..., intervals]: those who leave by each one's event, or by any later exit."""
+    return np.cumsum(exits[..., ::-1], axis=-1)[..., ::-1][..., 1::2]
 
 
 def _estimate_curves(exits: Numbers, deviation: float) -> Estimates:

@@ -69,7 +69,10 @@ def add_ancestors(task: Task, positions: Iterable[int]) -> list[int]:
 
 
 def _read_follow_up(cells: Cells, task: Task) -> tuple[Indices, Numbers]:
-    """Interval `j` holds its end. Censoring in it is exit `2j`, and an event `2j + 1`."""
+    """Interval `j` holds its end. Censoring in it is exit `2j`, and an event `2j + 1`.
+
+    A curve sees no times, so its censored leave at the nearest start of an interval.
+    """
     time, event = task.time or "", task.event or ""
     # Follow-up may well go on past the grid.
     times, events = cells.numbers(time, 20 * task.intervals[-1]), cells.read(event, _read_event)
@@ -77,6 +80,9 @@ def _read_follow_up(cells: Cells, task: Task) -> tuple[Indices, Numbers]:
     known = (times >= 0) & (events >= 0)
     times = np.where(known, times, 0)
     exits = np.minimum(2 * np.searchsorted(task.intervals[1:], times) + events, task.exits - 1)
+    if task.kind == "kaplan-meier":
+        middles = np.add(task.intervals[:-1], task.intervals[1:]) / 2
+        exits = np.where(events == 0, 2 * np.searchsorted(middles, times), exits)
     exits[(times >= task.intervals[-1]) & (events == 0)] = task.exits - 1  # followed to the end
     return np.where(known, exits, MISSING), times
 

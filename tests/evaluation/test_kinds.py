@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 from scipy.optimize import minimize
+from scipy.stats import CensoredData, ecdf
 from sklearn.metrics import f1_score, roc_auc_score
 
 from epsilo.evaluation.cases import Cases
@@ -254,6 +255,23 @@ def test_counts_without_noise_are_the_exact_table_and_the_life_table():
     assert first == pytest.approx(
         (records.filter(stage="IV")["days"].cast(int) > 365).mean(), abs=2e-3
     )
+
+
+def test_times_in_whole_years_give_kaplan_and_meiers_own_curve():
+    study = load_example("counts", privacy=EXACT)
+    records = make_records(study, 3000).with_columns(
+        days=(pl.col("days").cast(int) // 365 + 1) * 365
+    )
+    own = records.filter(stage="III")
+    exact = ecdf(
+        CensoredData.right_censored(own["days"].to_numpy(), (own["died"] == "0").to_numpy())
+    )
+    curve = (
+        simulate_study(study, records.cast(pl.String))
+        .coder.tabulate("survival")
+        .filter(stage="III")
+    )
+    np.testing.assert_allclose(curve["survival"], exact.sf.evaluate(curve["time"]), atol=1e-3)
 
 
 @pytest.mark.parametrize(("name", "statistic"), [("counts", "tables"), ("survival", "means")])
