@@ -7,7 +7,7 @@ from ..study.files import name_place
 
 # What exports write where they have no identifier. `NA` may be a real one, and is left alone.
 _NO_IDENTIFIER = ["", "#n/a", "#ref!", "#value!", "#name?", "n/a", "null", "nan"]
-_NO_IDENTIFIER += ["\\n", "none", "unknown"]
+_NO_IDENTIFIER += ["\\n", "none", "unknown", "total", "subtotal", "grandtotal"]
 _ROUNDED = r"^\d([.,]\d+)?e\+\d+$"
 
 

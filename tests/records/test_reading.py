@@ -103,7 +103,7 @@ def test_an_identifier_that_a_spreadsheet_rounded_is_refused(tmp_path, rounded):
 
 
 def test_a_record_without_a_patient_or_a_text_is_left_out_and_listed(tmp_path):
-    nobody = [(name, "a", "C50") for name in ("", " ", "#N/A", "NULL", "nan")]
+    nobody = [(name, "a", "C50") for name in ("", " ", "#N/A", "NULL", "Grand Total")]
     summary = check(STUDY, save(tmp_path, ("p", "a", "C50"), *nobody, ("q", " \n", "C50")))
     assert (summary.patients, summary.records) == (1, 1)
     places = [(rejection.row, rejection.column) for rejection in summary.rejected]
