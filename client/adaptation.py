@@ -34,9 +34,9 @@ def adapt(model: Model, path: Files, *, device: str = "auto") -> Model:
         model.blueprint.model_dump_json(),
         read_weights(model.coder),
     )
-    return Model(
-        model.study, blueprint, coder, model.provenance.model_copy(update={"kind": "adapted"})
-    )
+    provenance = model.provenance.model_copy(update={"kind": "adapted"})
+    fitted = sorted({*model.fitted, *patients.hash_records().tolist()})
+    return Model(model.study, blueprint, coder, provenance, fitted=tuple(fitted))
 
 
 def adapt_coder(

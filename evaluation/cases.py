@@ -1,6 +1,7 @@
 """Records on which a model is judged exactly. Nothing that is made from them leaves a registry."""
 
 import hashlib
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,8 +10,9 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from ..models.saved import Model
 from ..records.filters import read_age
-from ..records.patients import Indices, Patients
+from ..records.patients import Indices, Patients, take_rows
 from ..records.reading import Reading, read_records, refuse_unlabelled
 from ..records.sources import Files, as_source
 from ..records.texts import split_texts
@@ -25,6 +27,8 @@ UNKNOWN = "unknown"
 _MOST_GROUPS = 250
 _AGE_BANDS = {80: "80 and over", 65: "65 to 79", 50: "50 to 64", 0: "0 to 49"}
 _SEXES = {"m": "male", "1": "male", "f": "female", "2": "female"}  # the digits are NAACCR's
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,28 @@ class Cases:
         """`records` are whole patients, in order."""
         patients, traits = reading.patients, reading.others
         if records is not None:
-            patients, traits = patients.select(records), traits[records] if traits.width else traits
+            patients, traits = patients.select(records), take_rows(traits, records)
         if not (patients.labels >= 0).any():
             raise refuse_unlabelled(source)
         return cls(patients, traits)
+
+    def unseen_by(self, *models: Model) -> Self:
+        """Leave out the patients to whom a model was adapted, since they would flatter it."""
+        if not (fitted := [own for model in models for own in model.fitted]):
+            return self
+        patients, owners = self.patients, self.patients.grouping.owners
+        seen = np.unique(owners[np.isin(patients.hash_records(), fitted)])
+        others = np.flatnonzero(~np.isin(owners, seen))
+        if not (patients.labels[others] >= 0).any():
+            raise EpsiloError(
+                "The model was adapted to all of these labelled patients, so they cannot show how "
+                "good it is. Give records that it has not seen."
+            )
+        if len(seen):
+            _logger.warning(
+                f"Patients left out, since the model was adapted to them: {len(seen):,}."
+            )
+        return type(self)(patients.select(others), take_rows(self.traits, others))
 
     @cached_property
     def sha256(self) -> str:

@@ -23,6 +23,7 @@ def judge(
     gates: Gates, model: Model, cases: Cases | Files, *, against: Model | None = None
 ) -> Verdict:
     cases = cases if isinstance(cases, Cases) else Cases.read(cases, model.study, gates.by)
+    cases = cases.unseen_by(*filter(None, [model, against]))
     groups = {
         f", {by} {name}": rows for by, own in cases.groups.items() for name, rows in own.items()
     }

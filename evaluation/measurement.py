@@ -98,6 +98,7 @@ def evaluate(
     model: Model, cases: Cases | Files, *, by: Sequence[str] | None = None
 ) -> Evaluation | Survey:
     cases = cases if isinstance(cases, Cases) else Cases.read(cases, model.study, by)
+    cases = cases.unseen_by(model)
     if isinstance(model.coder, Tabulation):
         compared = compare_tables(model.study, model.coder, cases.patients)
         return Survey(model.sha256, cases.sha256, compared, {})
@@ -129,7 +130,7 @@ def recalibrate(model: Model, cases: Cases | Files, **wanted: float) -> Model:
     cases = cases if isinstance(cases, Cases) else Cases.read(cases, model.study, ())
     given = model.study.abstention.model_dump(exclude={"tasks"} if "accuracy" in wanted else None)
     study = model.study.model_copy(update={"abstention": validate(Abstention, given | wanted)})
-    patients = cases.patients
+    patients = cases.unseen_by(model).patients
     weighing = choose_weighing(Noised(describe_patients(patients.grouping).sum(axis=0), 0), 1)
     layout = Layout(study, blueprint := model.blueprint.model_copy(update={"weighing": weighing}))
     choices = choose(model.coder, Corpus.of(study, patients))

@@ -37,6 +37,7 @@ class _Record(Frozen):
     assessment: Assessment | None
     study: Study
     blueprint: Blueprint
+    fitted: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Model:
     coder: Coder
     provenance: Provenance
     assessment: Assessment | None = None
+    fitted: tuple[int, ...] = ()
+    """The hashes of the records that it was adapted to."""
 
     @cached_property
     def packed(self) -> Packed:
@@ -136,7 +139,7 @@ def unpack_model(packed: Packed, folder: Path, device: str) -> Model:
         raise EpsiloError(
             f"{folder}: The model's files are damaged, or have been edited. Copy them again."
         ) from None
-    coder = coder.to(choose_device(device)).eval()
-    model = Model(record.study, record.blueprint, coder, record.provenance, record.assessment)
+    parts = {name: value for name, value in record if name != "format"}
+    model = Model(coder=coder.to(choose_device(device)).eval(), **parts)
     vars(model)["packed"] = packed
     return model

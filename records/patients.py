@@ -1,5 +1,7 @@
 """Records grouped by patient, the unit of privacy."""
 
+import hashlib
+import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .texts import Texts
+from .texts import Texts, split_texts
 
 Indices = NDArray[np.int64]
 
@@ -79,6 +81,15 @@ class Patients:
         frames = (take_rows(frame, records) for frame in (self.inputs, self.targets))
         texts, labels = self.texts.gather(records), self.labels[records]
         return group_by_patient(identifiers, texts, labels, *frames)[0]
+
+    def hash_records(self) -> Indices:
+        """Return a number for each record's patient and inputs. Adapted models store these."""
+        identifiers = self.grouping.identifiers.gather(self.grouping.owners)
+        texts = itertools.chain.from_iterable(split_texts(self.texts))
+        rows = self.inputs.write_ndjson().split("\n") if self.inputs.width else itertools.repeat("")
+        joined = map("\0".join, zip(identifiers, texts, rows, strict=False))
+        digests = (hashlib.blake2b(own.encode(), digest_size=6).digest() for own in joined)
+        return np.fromiter(map(int.from_bytes, digests), np.int64)
 
 
 def take_rows(frame: pl.DataFrame, rows: Indices) -> pl.DataFrame:

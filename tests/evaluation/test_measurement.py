@@ -1,10 +1,16 @@
+from functools import partial
+
 import numpy as np
 import polars as pl
 import pytest
 from sklearn.metrics import f1_score
 
+from epsilo.client.adaptation import adapt
+from epsilo.evaluation.gates import judge
 from epsilo.evaluation.measurement import evaluate, recalibrate
 from epsilo.evaluation.prediction import Predictor
+from epsilo.evaluation.verdicts import Gates
+from epsilo.models.saved import load_model
 from epsilo.study.errors import EpsiloError
 
 
@@ -78,3 +84,19 @@ def test_recalibrating_meets_a_new_target_and_keeps_the_model_at_home(model, bli
     assert found.coverage.value > 0.5
     assert own.provenance.kind == "recalibrated"
     assert own.sha256 != model.sha256
+
+
+def test_an_adapted_model_is_never_judged_on_its_own_patients(model, blind, save, tmp_path, caplog):
+    first = blind["patient_id"] <= blind["patient_id"][300]
+    own, others = blind.filter(first), blind.filter(~first).head(600)
+    adapt(model, save(own, "own")).save(tmp_path / "adapted")
+    adapted = load_model(tmp_path / "adapted")
+    for use in evaluate, recalibrate, partial(judge, Gates()):
+        with pytest.raises(EpsiloError, match="adapted to all of these"):
+            use(adapted, tmp_path / "own.parquet")
+    later = own.head(1).with_columns(text=pl.lit("a later report"), record=pl.lit("later"))
+    mixed = save(pl.concat([own, later, others], how="diagonal"), "mixed")
+    assert evaluate(adapted, mixed) == evaluate(adapted, save(others))
+    assert f"adapted to them: {own['patient_id'].n_unique()}." in caplog.text
+    namesakes = own.with_columns(text=pl.col("text") + " again")
+    assert evaluate(adapted, save(namesakes)).tasks["site"].patients > 100
