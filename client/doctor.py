@@ -95,7 +95,8 @@ def _check_ledger(home: RegistryHome) -> Finding:
     if (damage := home.database.run("PRAGMA quick_check(1)")[0][0]) != "ok":
         raise EpsiloError(f"{home.database.path}: {damage}. Restore the home from a backup.")
     entries = len(home.log.verify())
-    witness.check(home)
+    if path := witness.check(home):
+        storage.require_locks(path.parent)
     return Finding("ledger", "ok", f"It is whole, and so are the {entries:,} entries of its log.")
 
 

@@ -30,7 +30,7 @@ CREATE TABLE patients (
 ) WITHOUT ROWID;
 CREATE TABLE imports (
     number INTEGER PRIMARY KEY, dataset TEXT NOT NULL, cohort TEXT NOT NULL,
-    patient TEXT NOT NULL, columns TEXT NOT NULL, stamp INTEGER NOT NULL
+    columns TEXT NOT NULL, stamp INTEGER NOT NULL
 );
 CREATE TABLE studies (
     digest TEXT PRIMARY KEY, name TEXT NOT NULL, proposal TEXT NOT NULL, state TEXT NOT NULL,
@@ -127,7 +127,8 @@ class RegistryHome(Home):
     def barred(self) -> set[str]:
         """Return the hashes of the patients whom imports leave out."""
         latest = dict(sorted(witness.list_removals(self)))
-        return {whom for whom, stamp in latest.items() if stamp > latest.get(READMITTED + whom, 0)}
+        hashes = filter(str.isalnum, latest)
+        return {whom for whom in hashes if latest[whom] > latest.get(READMITTED + whom, 0)}
 
     def stamp(self) -> int:
         """Return a time later than every import and removal. Unlike a number, it is not reused."""

@@ -27,6 +27,10 @@ class About(Frozen):
     cohort: str
     units: tuple[str, ...]
     """The keys of the columns that named the patients."""
+    rivals: tuple[str, ...]
+    """The keys of those that said something else."""
+    left_out: bool
+    """Whether the files had anyone who had been removed."""
     columns: tuple[str, ...] | None
     """Those in the files' headers. A format that has no header declares every column."""
     mapping: Mapping

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import polars as pl
 
+from ..privacy.charges import Charge
+from ..privacy.ledger import EVERY_COHORT
 from ..records.drafts import replacing
 from ..records.identifiers import normalise, stems
 from ..records.intake import PATIENT
@@ -15,7 +17,8 @@ from . import witness
 from .cohorts import concealer, forget_spellings
 from .home import EVERYONE, READMITTED, UNDONE, RegistryHome
 from .import_files import PATIENTS, import_folder, list_pieces, read_stored, write_stored
-from .store import REMOVED, list_binding, list_imports, recover_imports
+from .store import REMOVED, list_imports, recover_imports
+from .units import list_binding
 
 
 def remove_patient(home: RegistryHome, identifier: str) -> int:
@@ -78,21 +81,29 @@ def _undo_mistakes(home: RegistryHome) -> None:
 
     It is decided now, since a later study says nothing about an import that was already gone.
     """
-    rows = home.database.run(
-        "SELECT stamp FROM imports WHERE columns = ? AND number > ("
-        "  SELECT ifnull(max(snapshot), 0) FROM studies WHERE digest IN (SELECT study FROM begun)"
-        ") AND stamp > ("
-        "  SELECT ifnull(max(stamp), 0) FROM removals JOIN patients USING (stem)"
-        "  WHERE stem IN (SELECT value FROM json_each(?))"
-        ")",
-        *(REMOVED, json.dumps([*home.barred()])),
+    if home.ledger.spent(EVERY_COHORT) != Charge():  # by studies that a restore has forgotten
+        return
+    barred, present = home.barred(), {own.number for own in list_imports(home)}
+    read = "SELECT ifnull(max(snapshot), 0) FROM studies WHERE digest IN (SELECT study FROM begun)"
+    struck = (
+        "SELECT ifnull(max(stamp), 0) FROM removals JOIN patients USING (stem) "
+        "WHERE stem IN (SELECT value FROM json_each(?))"
     )
-    _note(home, [(UNDONE, stamp) for stamp in list_binding(home).keys() & {row[0] for row in rows}])
+    last_read = home.database.run(read)[0][0]
+    last_struck = home.database.run(struck, json.dumps([*barred]))[0][0]
+    mistakes = [
+        (UNDONE, own.stamp)
+        for number, own in list_binding(home).items()
+        if number not in present and number > last_read
+        if own.stamp > last_struck and not (own.left_out and barred)
+    ]
+    _note(home, mistakes)
 
 
 def _empty(home: RegistryHome, number: int) -> int:
     home.database.run("UPDATE imports SET columns = ? WHERE number = ?", REMOVED, number)
-    if not list_imports(home):
+    # The held-back split goes by the spelling, and must not be drawn again after a study.
+    if not list_imports(home) and home.ledger.total() == Charge():
         forget_spellings(home)
     return _strike(folder := import_folder(home, number), _list_stems(folder))
 

@@ -17,6 +17,7 @@ from ..privacy.ledger import EVERY_COHORT
 from ..privacy.policy import Refusal
 from ..protocol import archive
 from ..protocol.home import operator
+from ..protocol.storage import require_locks
 from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
 from ..study.validation import validate
@@ -71,6 +72,8 @@ def restore(
             path, home[witness.FORGOT] = None, str(time.time())
         else:
             home[witness.FORGOT] = str(max(seen.forgot, witness.last_forgot(home)))
+        if path is not None:
+            require_locks(path.parent)
         lost.update(_find_lost(home, seen, stated))
         recover_imports(home)
         policy = home.policy

@@ -4,18 +4,16 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
-from pathlib import Path
 
 import polars as pl
 
 from ..records.drafts import replacing, scratch_folder
-from ..records.identifiers import names_nobody, normalise, stems
+from ..records.identifiers import stems
 from ..records.intake import MARKS, PART, PATIENT, Intake
 from ..records.mapping import Mapping
 from ..records.naaccr import STAND_INS
 from ..records.reading import Reading, group_records
-from ..records.sources import DISPLACED, Files, Source, as_source
+from ..records.sources import Files, Source, as_source
 from ..records.threads import map_ahead
 from ..study.errors import EpsiloError
 from ..study.fields import Cohort, Name
@@ -27,7 +25,7 @@ from ..study.schema import StudyFile
 from ..study.validation import validate
 from . import witness
 from .cohorts import assign_cohorts, concealer
-from .home import UNDONE, RegistryHome
+from .home import RegistryHome
 from .import_files import (
     COHORT,
     PATIENTS,
@@ -40,6 +38,7 @@ from .import_files import (
     write_piece,
     write_stored,
 )
+from .units import find_rivals, refuse_another_unit
 
 REMOVED = "false"
 """What an import that was removed has in place of its columns."""
@@ -100,13 +99,22 @@ def add_records(
         mapped = [*mapping.columns, *mapping.recode]
         with home.database.transaction():  # a removal that starts after this fails the import
             witness.update(home)
-            admit = partial(_admit, concealer(home), home.barred(), left_out := set[str]())
+            barred = home.barred()
+        conceal, left_out, rivals = concealer(home), set[str](), set[str]()
+
+        def admit(records: pl.DataFrame) -> pl.DataFrame:
+            rivals.update(find_rivals(records, rivals))
+            left_out.update(theirs := _find_barred(records[PATIENT], barred, conceal))
+            return records.filter(~pl.col(PATIENT).is_in(theirs)) if theirs else records
+
         pieces = enumerate(map(admit, intake.read(mapped, usual, everything=True)))
         count = sum(map_ahead(lambda piece: write_piece(*piece, staged), pieces))
         about = About(
             dataset=to.dataset,
             cohort=to.cohort,
             units=tuple(sorted(intake.units)),
+            rivals=tuple(sorted(rivals)),
+            left_out=bool(left_out),
             columns=tuple(sorted(intake.columns)) if intake.headed else None,
             mapping=mapping,
             stamp=home.stamp(),
@@ -115,7 +123,7 @@ def add_records(
         patients = intake.patients.filter(~intake.patients.is_in(left_out))
         with home.database.transaction():
             recover_imports(home)
-            _refuse_another_unit(home, intake)
+            refuse_another_unit(home, about, intake)
             cohorts, new = _assign(home, patients, to.cohort, source)
             write_stored(pl.DataFrame({PATIENT: patients, COHORT: cohorts}), staged / PATIENTS)
             with replacing(import_folder(home, _register(home, about))) as draft:
@@ -127,16 +135,10 @@ def add_records(
     )
 
 
-def _admit(
-    conceal: Callable[[str], str], barred: set[str], left_out: set[str], records: pl.DataFrame
-) -> pl.DataFrame:
-    """Return the records of patients who are not `barred`, and add the others to `left_out`."""
-    if not barred:
-        return records
-    patients = records[PATIENT].unique()
-    pairs = zip(patients, stems(patients)[0], strict=True)
-    left_out.update(theirs := [patient for patient, stem in pairs if conceal(stem) in barred])
-    return records.filter(~pl.col(PATIENT).is_in(theirs))
+def _find_barred(patients: pl.Series, barred: set[str], conceal: Callable[[str], str]) -> list[str]:
+    distinct = patients.unique() if barred else patients.clear()
+    pairs = zip(distinct, stems(distinct)[0], strict=True)
+    return [patient for patient, stem in pairs if conceal(stem) in barred]
 
 
 def _latest_mapping(home: RegistryHome, dataset: str) -> Mapping:
@@ -147,9 +149,9 @@ def _latest_mapping(home: RegistryHome, dataset: str) -> Mapping:
 
 
 def _register(home: RegistryHome, about: About) -> int:
-    number, lists = latest_snapshot(home) + 1, map(json.dumps, (about.units, about.columns))
-    insert = "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?)"
-    home.database.run(insert, number, about.dataset, about.cohort, *lists, about.stamp)
+    number, columns = latest_snapshot(home) + 1, json.dumps(about.columns)
+    insert = "INSERT INTO imports VALUES (?, ?, ?, ?, ?)"
+    home.database.run(insert, number, about.dataset, about.cohort, columns, about.stamp)
     return number
 
 
@@ -159,43 +161,6 @@ def recover_imports(home: RegistryHome) -> None:
         for (cohort,), own in read_stored(folder / PATIENTS).group_by(COHORT):
             assign_cohorts(home, own[PATIENT], cohort, refuse=None)  # it was accepted once
         _register(home, read_about(folder))
-
-
-def _refuse_another_unit(home: RegistryHome, intake: Intake) -> None:
-    """Refuse a column of patients that is seen, here or in an earlier file, to be another one."""
-    used = {unit for units in list_binding(home).values() for unit in units}
-    columns = {key.removesuffix(DISPLACED) for key in intake.columns}
-    for new in sorted(intake.units - used):
-        if earlier := used & columns:
-            raise EpsiloError(
-                f"{intake.source}: Earlier files named their patients by {min(earlier)!r}, which "
-                f"is here too. By {new!r} they would count as new people. Give --patient "
-                f"{min(earlier)}. If that was the mistake, and no study has begun, remove those "
-                "imports and readmit anyone who was removed from them."
-            )
-        for own in list_imports(home):
-            if _differs_from_patients(import_folder(home, own.number), new):
-                raise EpsiloError(
-                    f"{intake.source}: Import {own.number} has {new!r} too, and named its patients "
-                    "otherwise, so they would count as new people. Give these files the column "
-                    f"{min(list_binding(home)[own.stamp])!r}, and use that."
-                )
-
-
-def _differs_from_patients(folder: Path, column: str) -> bool:
-    for piece in list_pieces(folder):
-        records = read_stored(piece, [PATIENT, column, column + DISPLACED])
-        for values in map(normalise, records.drop(PATIENT)):
-            if (~names_nobody(values) & (values != records[PATIENT])).any():
-                return True
-    return False
-
-
-def list_binding(home: RegistryHome) -> dict[int, list[str]]:
-    """Return, by stamp, the patients' columns of each import that has not been `UNDONE`."""
-    undone = "SELECT stamp FROM removals WHERE stem = ?"
-    query = f"SELECT stamp, patient FROM imports WHERE stamp NOT IN ({undone})"
-    return {stamp: json.loads(units) for stamp, units in home.database.run(query, UNDONE)}
 
 
 def _assign(

@@ -18,7 +18,7 @@ from ..privacy.ledger import Ledger
 from ..privacy.policy import Policy
 from ..protocol.home import Home, operator, write_private
 from ..protocol.identity import Digest, Signature
-from ..protocol.storage import holding, require_lasting
+from ..protocol.storage import holding, require_lasting, require_locks
 from ..study.errors import EpsiloError
 from ..study.frozen import Frozen
 
@@ -175,6 +175,7 @@ def appoint(
         require_lasting(path)
         if path.is_relative_to(home.folder.resolve()):
             raise EpsiloError(f"{path}: This would go back with the home. Choose other storage.")
+        require_locks(path.parent)
     if former is not None and not os.access(former, os.F_OK):
         require_lost(former, witness_lost)
     with home.database.transaction():

@@ -115,8 +115,8 @@ class Intake:
         self.left_out += {"unlinked": table.unlinked, "no_patient": int(anonymous.sum())}
         self.columns.update(records.drop(*MARKS).columns)
         self.headed &= table.headed
-        self.units.add(unit)
         if len(records):
+            self.units.add(unit)
             self._namings[table.path] = unit, records.columns
         return records.filter(~anonymous)
 

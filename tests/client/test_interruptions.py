@@ -10,6 +10,7 @@ from epsilo.client import enrolment, removal, restoring, store, witness
 from epsilo.client.home import RegistryHome
 from epsilo.client.removal import remove_import, remove_patient
 from epsilo.client.restoring import restore
+from epsilo.privacy.charges import Charge
 from epsilo.protocol import archive
 from epsilo.records import drafts
 from epsilo.server.submission import submit
@@ -75,6 +76,13 @@ def test_a_study_fixes_the_identifier_only_of_an_import_that_it_could_read(tmp_p
     remove_import(home, 1 + mistake)
     with pytest.raises(EpsiloError, match="would count as new people"):
         add(home, both, patient="patient_id" if mistake else "mrn")
+
+
+def test_no_patient_is_spelled_anew_after_a_study(home):
+    home.ledger.reserve("a study", ["first"], Charge(0.1))
+    remove_import(home, 1)
+    with pytest.raises(EpsiloError, match="leading zeros"):
+        add(home, table("00417"))
 
 
 def test_a_removal_that_the_witness_missed_reaches_it_at_the_next_start(home, tmp_path, caplog):

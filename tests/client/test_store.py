@@ -226,11 +226,37 @@ def test_a_removal_of_nobody_fixes_no_identifier(home):
     assert add(home, both).patients == 1
 
 
-def test_a_column_that_an_earlier_file_had_beside_its_patients_names_none(home):
-    add(home, pl.DataFrame({"patient_id": ["m1", "m2"], "mrn": ["7", ""], "copy": ["M1", ""]}))
-    with pytest.raises(EpsiloError, match="Import 1 has 'mrn' too"):
-        add(home, pl.DataFrame({"mrn": ["7"]}), patient="mrn")
-    assert add(home, pl.DataFrame({"copy": ["m1"]}), patient="copy").new_patients == 0
+def test_a_column_that_an_earlier_file_had_beside_its_patients_names_none(home, tmp_path):
+    export(tmp_path / "a.csv", [("m1", "00000007")], ["patient_id", "patientIdNumber"])
+    add_records(home, tmp_path / "a.csv", dataset="pathology")
+    remove_patient(home, "m1")
+    remove_import(home, 1)
+    abstracts = export(tmp_path / "b.xml", [("00000007", "one", "", "")])
+    with pytest.raises(EpsiloError, match="Import 1 had 'patientidnumber' too"):
+        add_records(home, abstracts, dataset="pathology")
+
+
+def test_a_column_that_only_repeats_the_patient_may_name_them(home):
+    copies = ["417", "", "NA", "M4"]
+    add(home, pl.DataFrame({"patient_id": ["00417", "m2", "m3", "m4"], "copy": copies}))
+    assert add(home, pl.DataFrame({"copy": ["00417"]}), patient="copy").new_patients == 0
+
+
+def test_a_file_that_shows_two_earlier_columns_to_differ_is_refused(home):
+    add(home, pl.DataFrame({"mrn": ["m1"]}), patient="mrn")
+    add(home, pl.DataFrame({"patient_id": ["8"]}))
+    late = pl.DataFrame({"patient_id": list("abcdefghij"), "mrn": [""] * 9 + ["m1"]})
+    with pytest.raises(EpsiloError, match="would count as new people"):
+        add(home, late)
+
+
+def test_another_identifier_does_not_bring_in_a_patient_who_was_only_ever_left_out(home):
+    with pytest.raises(EpsiloError, match="No record belongs"):
+        remove_patient(home, "m1")
+    add(home, both := pl.DataFrame({"mrn": ["m1", "m2"], "patient_id": ["7", "8"]}), patient="mrn")
+    remove_import(home, 1)
+    with pytest.raises(EpsiloError, match="Give --patient mrn"):
+        add(home, both)
 
 
 def test_another_identifier_does_not_bring_back_a_removed_patient(home, tmp_path):
