@@ -261,6 +261,7 @@ def test_studies_run_in_turn_and_one_that_awaits_approval_holds_up_none(tmp_path
     assert order == [order[0]] * 7 + [order[-1]] * 7
 
 
+@pytest.mark.long
 def test_a_600_megabyte_model_arrives_whole(tmp_path):
     weights = to_array(np.arange(150_000_000, dtype=np.uint32))
     echo = ClientApp()

@@ -86,6 +86,7 @@ def test_a_sweep_that_cannot_support_a_forecast_says_what_to_run(run, pilot, tmp
             forecast(given, **question)
 
 
+@pytest.mark.long
 def test_a_quarter_of_the_real_reports_forecasts_them_all(public_data, tmp_path):
     study = load_study(public_data.parent / "studies" / "tcga-coding.toml")
     files = [public_data / "tcga-reports" / f"{part}.parquet" for part in ("train", "test")]
