@@ -58,6 +58,7 @@ def remove_import(home: RegistryHome, number: int) -> int:
         if number not in stamps:
             raise EpsiloError(f"No import has the number {number}. See `epsilo registry imports`.")
         removed = _empty(home, number)
+        _free_spellings(home)
         _note(home, [(EVERYONE, stamps[number])])
         _undo_mistakes(home)
     witness.keep_up(home)
@@ -74,6 +75,8 @@ def remove_again(home: RegistryHome, removals: Sequence[tuple[str, int]]) -> Non
             if (EVERYONE, own.stamp) in forgotten:
                 _empty(home, own.number)
         _note(home, sorted(forgotten))
+        if not list_binding(home):  # or a study that this ledger has forgotten may have read them
+            _free_spellings(home)
 
 
 def _undo_mistakes(home: RegistryHome) -> None:
@@ -102,10 +105,13 @@ def _undo_mistakes(home: RegistryHome) -> None:
 
 def _empty(home: RegistryHome, number: int) -> int:
     home.database.run("UPDATE imports SET columns = ? WHERE number = ?", REMOVED, number)
-    # The held-back split goes by the spelling, and must not be drawn again after a study.
+    return _strike(folder := import_folder(home, number), _list_stems(folder))
+
+
+def _free_spellings(home: RegistryHome) -> None:
+    """The held-back split goes by the spelling, and must not be drawn again after a study."""
     if not list_imports(home) and home.ledger.total() == Charge():
         forget_spellings(home)
-    return _strike(folder := import_folder(home, number), _list_stems(folder))
 
 
 def _stem(identifier: str) -> str:

@@ -1,13 +1,15 @@
 """Keeps a registry to one column of patients. By another, each would count as a new person."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import polars as pl
 
 from ..records.identifiers import names_nobody, normalise, stems
 from ..records.intake import MARKS, PATIENT, Intake
+from ..records.mapping import Mapping
 from ..records.sources import DISPLACED
 from ..study.errors import EpsiloError
+from ..study.names import column_key
 from .home import UNDONE, RegistryHome
 from .import_files import About, import_folder, read_about
 
@@ -34,30 +36,40 @@ def find_rivals(records: pl.DataFrame, known: set[str]) -> set[str]:
 
 def list_binding(home: RegistryHome) -> dict[int, About]:
     """Return, by number, the imports that have not been `UNDONE`."""
-    undone = "SELECT stamp FROM removals WHERE stem = ?"
-    rows = home.database.run(f"SELECT number FROM imports WHERE stamp NOT IN ({undone})", UNDONE)
-    return {number: read_about(import_folder(home, number)) for (number,) in rows}
+    rows = home.database.run("SELECT stamp FROM removals WHERE stem = ?", UNDONE)
+    undone = {stamp for (stamp,) in rows}
+    return {number: own for number, own in _list_all(home).items() if own.stamp not in undone}
 
 
 def refuse_another_unit(home: RegistryHome, about: About, intake: Intake) -> None:
     """Refuse files whose column of patients is seen, in them or in earlier ones, to be another."""
-    binding, units = list_binding(home), set(about.units)
-    used = {unit for own in binding.values() for unit in own.units}
+    units = set(about.units)
+    used = {unit for own in list_binding(home).values() for unit in own.units}
     suspects = intake.columns if units - used else about.rivals
-    if earlier := (used & _undisplace(suspects)) - units:
+    if earlier := (used & _as_exported(suspects, about.mapping)) - units:
         raise EpsiloError(
             f"{intake.source}: Earlier files named their patients by {min(earlier)!r}, which is "
             f"here too. By {min(units - used or units)!r} they would count as new people. "
             f"Give --patient {min(earlier)}. {_IF_MISTAKEN}"
         )
-    for number, own in binding.items():
-        if rival := (units & _undisplace(own.rivals)).difference(own.units):
-            raise EpsiloError(
-                f"{intake.source}: Import {number} had {min(rival)!r} too, and named its patients "
-                f"otherwise, so they would count as new people. Give these files the column "
-                f"{min(own.units)!r}, and use that. {_IF_MISTAKEN}"
-            )
+    for number, own in _list_all(home).items():  # one that was undone still showed what differs
+        chosen = set(own.units)
+        rivals = _as_exported(own.rivals, own.mapping) - chosen
+        for ours, theirs in (units & rivals, used & chosen), (chosen & units - used, used & rivals):
+            if ours and theirs:
+                raise EpsiloError(
+                    f"{intake.source}: Import {number} had {min(ours)!r} too, and it differed from "
+                    f"{min(theirs)!r}, so these patients would count as new people. Give these "
+                    f"files the column {min(theirs)!r}, and use that. {_IF_MISTAKEN}"
+                )
 
 
-def _undisplace(keys: Iterable[str]) -> set[str]:
-    return {key.removesuffix(DISPLACED) for key in keys}
+def _list_all(home: RegistryHome) -> dict[int, About]:
+    rows = home.database.run("SELECT number FROM imports")
+    return {number: read_about(import_folder(home, number)) for (number,) in rows}
+
+
+def _as_exported(keys: Collection[str], mapping: Mapping) -> set[str]:
+    """Return `keys`, and those of the columns that `mapping` made them from."""
+    own = {column_key(name) for key in keys for name in mapping.own_names(key)}
+    return {key.removesuffix(DISPLACED) for key in keys} | own

@@ -7,7 +7,7 @@ keyed hash of each patient who was removed.
 
 import logging
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Literal
 
@@ -178,23 +178,23 @@ def appoint(
         require_locks(path.parent)
     if former is not None and not os.access(former, os.F_OK):
         require_lost(former, witness_lost)
-    with home.database.transaction():
-        for known in path, former:
-            if known is not None and os.access(known, os.F_OK):
-                try:
-                    seen = read(home, known)
-                except EpsiloError as error:
-                    raise EpsiloError(f"{error} Move it away first.") from None
-                _require_level(home, seen, known)
+    with ExitStack() as held, home.database.transaction():
+        for known in sorted({own for own in (path, former) if own and os.access(own, os.F_OK)}):
+            held.enter_context(locked(known))
+            try:
+                seen = read(home, known)
+            except EpsiloError as error:
+                raise EpsiloError(f"{error} Move it away first.") from None
+            _require_level(home, seen, known)
         if path is not None:
             write(home, path)
         home[SETTING] = str(path or "")
         home.log.append("witness", detail=str(path or "none"), by=operator(by))
-    if former not in (None, path):
-        try:
-            former.unlink(missing_ok=True)
-        except OSError as error:
-            raise EpsiloError(
-                f"{former}: {error.strerror}. This is no longer the witness. Delete it, or the "
-                "restore of an earlier backup would take it for the latest."
-            ) from None
+        if former not in (None, path):  # before the commit, so that no kill leaves a stale one
+            try:
+                former.unlink(missing_ok=True)
+            except OSError as error:
+                raise EpsiloError(
+                    f"{former}: {error.strerror}. It stays the witness until it can be deleted, or "
+                    "the restore of an earlier backup would take it for the latest."
+                ) from None

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -13,6 +14,7 @@ from epsilo.client.restoring import restore
 from epsilo.privacy.charges import Charge
 from epsilo.protocol import archive
 from epsilo.records import drafts
+from epsilo.records.sources import Source
 from epsilo.server.submission import submit
 from epsilo.study.errors import EpsiloError
 
@@ -83,6 +85,71 @@ def test_no_patient_is_spelled_anew_after_a_study(home):
     remove_import(home, 1)
     with pytest.raises(EpsiloError, match="leading zeros"):
         add(home, table("00417"))
+
+
+def test_a_restore_lets_no_patient_be_spelled_anew_after_a_study_that_it_forgot(tmp_path):
+    consortium = Consortium(tmp_path, "a")
+    witness.appoint(home := consortium.homes["a"], tmp_path / "safe" / "witness")
+    add(home, table("417"))
+    archive.back_up(home, tmp_path / "backup.zip")
+    assert propose(home, proposal := submit(consortium.hub, make_study())) == "yes"
+    assert ask(home, round_of(proposal))[0] == "yes"
+    for number in 1, 2:
+        remove_import(home, number)
+    with pytest.raises(EpsiloError, match="leading zeros"):
+        add(restore(tmp_path / "backup.zip", tmp_path / "new").home, table("00417"))
+
+
+@pytest.mark.parametrize("undone_by", ["patient_id", "chart"])
+def test_an_undone_import_still_shows_that_two_columns_differ(home, undone_by):
+    remove_import(home, 1)
+    add(home, table("a", chart=["c1"]), patient=undone_by)
+    remove_import(home, 2)
+    add(home, table("a"))
+    with pytest.raises(EpsiloError, match="Import 2 had 'chart' too"):
+        add(home, table("c1").rename({"patient_id": "chart"}), patient="chart")
+
+
+@pytest.mark.parametrize("hidden", ["chart", "patient_id"])
+def test_a_mapping_hides_no_column_of_patients(home, tmp_path, hidden):
+    (mapping := tmp_path / "mapping.toml").write_text(f"columns.number = '{hidden}'")
+    table("a", chart=["c1"]).write_csv(both := tmp_path / "both.csv")
+    files = Source.of(both, mapping=mapping)
+    if hidden == "chart":
+        store.add_records(home, files, dataset="other")
+        table("c1").rename({"patient_id": "chart"}).write_csv(files := both)
+    with pytest.raises(EpsiloError, match="would count as new people"):
+        store.add_records(home, files, dataset="pathology", patient="chart")
+
+
+def test_no_other_home_writes_to_a_witness_while_it_moves(home, tmp_path, monkeypatch):
+    copy = RegistryHome(shutil.copytree(home.folder, tmp_path / "copy"))
+
+    def interfere_then_write(*arguments):
+        monkeypatch.undo()
+        monkeypatch.setattr(witness, "_PATIENCE", 0)
+        with pytest.raises(EpsiloError, match="cannot be updated"):
+            witness.update(copy)
+        witness.write(*arguments)
+
+    monkeypatch.setattr(witness, "write", interfere_then_write)
+    witness.appoint(home, tmp_path / "moved" / "witness")
+    assert witness.check(home) == tmp_path / "moved" / "witness"
+
+
+def test_a_move_that_is_killed_leaves_no_stale_witness(home, tmp_path, monkeypatch):
+    former, unlink = witness.location(home), Path.unlink
+
+    def die(path, **options):
+        if path == former:
+            raise KeyboardInterrupt
+        unlink(path, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Path, "unlink", die)
+        witness.appoint(home, tmp_path / "moved" / "witness")
+    witness.appoint(home, tmp_path / "moved" / "witness")
+    assert not former.exists()
 
 
 def test_a_removal_that_the_witness_missed_reaches_it_at_the_next_start(home, tmp_path, caplog):
