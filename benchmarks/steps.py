@@ -120,7 +120,8 @@ class Contest:
     def peer(self, mode):
         """Return the time of a step of each of `SIZES`, at the peer's best physical batch."""
         best, self._update = [math.inf], None
-        for batch in [64] if self.is_linear else [2, 8, 32, 64]:
+        batches = [2, 8, 32, 64] if self.device.type == "cpu" else [32, 64, 128, 256]
+        for batch in batches[-1:] if self.is_linear else batches:
             times, before = self.peer_at(mode, batch), best[0]
             best = min(best, times)
             if times[0] > 0.95 * before:
@@ -185,6 +186,7 @@ class Contest:
 
     def _batches(self, size, batch):
         coder, corpus, records = self.source.model, self.reports.corpus, self.sample[:size]
+        batch = min(batch, size)
         targets = torch.randint(min(coder.sizes), (batch, len(coder.sizes)), device=self.device)
         if self.is_linear:
             words = coder.weigh_words(corpus, records)[0].astype(np.float32).toarray()

@@ -8,6 +8,7 @@ there; weights that cancel, or a near-tied maximum, can turn that into another g
 import json
 import logging
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ from .layers import Dropout, no_dropout
 from .pieces import Piece
 from .scores import Loss, Scores, let_abstain, new_penalties, teach_codes
 from .subwords import load_tokenizer
+
+_OUT_OF_MEMORY = re.compile("allocate memory|out of memory|ALLOC(ATION)?_FAILED")
 
 _logger = logging.getLogger(__name__)
 
@@ -93,7 +96,7 @@ class DeepCoder(nn.Module):
 
 def is_out_of_memory(error: Exception) -> bool:
     known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return known or "allocate memory" in str(error)
+    return known or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 class Vocabulary:

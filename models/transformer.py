@@ -84,9 +84,11 @@ class TransformerCoder(DeepCoder):
         chunks = [[*self._opening, *chunk.tolist(), *self._closing] for chunk in chunks]
         length = max(len(chunks[0]), _shortest(config))
         device, padding = self.kept_codes.device, config.pad_token_id or 0
-        ids = torch.tensor([c + [padding] * (length - len(c)) for c in chunks], device=device)
+        ids = torch.tensor([chunk + [padding] * (length - len(chunk)) for chunk in chunks])
+        if not 0 <= ids.min() <= ids.max() < self.encoder.get_input_embeddings().num_embeddings:
+            raise IndexError("The encoder lacks a token")  # a GPU would fail for every record
         lengths = torch.tensor([len(chunk) for chunk in chunks], device=device)
-        return ids, (torch.arange(length, device=device) < lengths[:, None]).long()
+        return ids.to(device), (torch.arange(length, device=device) < lengths[:, None]).long()
 
     @torch.no_grad()
     def require_sound(self) -> None:

@@ -6,6 +6,7 @@ very ones that are added, so the bound holds however it was rounded, in any prec
 
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -44,7 +45,8 @@ class DeepGradients:
     def __call__(self, patients: Indices, *, bound: float, rule: Rule = FIXED) -> Vector:
         while True:
             try:
-                return self._sum(patients, Clipper(bound, rule))
+                with _in_fixed_order() if self._parameters[0].is_cuda else nullcontext():
+                    return self._sum(patients, Clipper(bound, rule))
             except Exception as error:
                 if not is_out_of_memory(error) or self.records_at_once == 1:
                     raise
@@ -84,3 +86,14 @@ class DeepGradients:
                 _logger.error(f"The model cannot read some records, which count as zero: {error}")
             self.fault = error.with_traceback(None)
             return [None] * len(self._parameters)
+
+
+@contextmanager
+def _in_fixed_order() -> Iterator[None]:
+    """Some GPU kernels add in whatever order their threads finish, which other work can sway."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)

@@ -37,6 +37,7 @@ from epsilo.study.schema import Study
 from encoders import attach_encoder
 
 CPU = torch.device("cpu")
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 TINY_CNN = {"kind": "mtcnn", "embedding": 8, "filters": 6, "max_tokens": 128, "dropout": 0}
 TINY_HISAN = {"kind": "hisan", "embedding": 8, "heads": 2, "head_width": 4, "max_tokens": 128}
 TINY_BERT = {"kind": "transformer", "encoder": "bert", "chunk": 64, "max_tokens": 100}

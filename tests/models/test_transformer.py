@@ -135,6 +135,16 @@ def test_an_encoder_that_cannot_read_a_chunk_is_refused():
         require_usable(make_study(model=MODELS["head"] | {"chunk": 500, "max_tokens": 500}))
 
 
+def test_a_token_that_the_encoder_lacks_never_reaches_it(monkeypatch):
+    """Only a report whose chunks differ in length is padded, so a rehearsal may not be."""
+    study = make_study(model=MODELS["head"])
+    coder = build_coder(study, sketch_blueprint(study))
+    monkeypatch.setattr(coder.encoder.config, "pad_token_id", -1)
+    assert coder.cut(np.ones(70, int))[1].all()
+    with pytest.raises(IndexError, match="lacks a token"):
+        coder.cut(np.ones(71, int))
+
+
 def test_an_encoder_that_remembers_reports_is_refused(monkeypatch):
     study = make_study(model=MODELS["big_bird"])
     require_usable(study)

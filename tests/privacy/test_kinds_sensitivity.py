@@ -13,6 +13,8 @@ from epsilo.privacy.clipping import MARGIN
 from epsilo.privacy.plan import COUNTS
 
 from builders import (
+    CPU,
+    DEVICES,
     TINY_CNN,
     WEIGHTS,
     design_exactly,
@@ -55,28 +57,28 @@ EXTREMES = {
 }
 
 
-def with_extremes(study):
+def with_extremes(study, device=CPU):
     """Return the holdings, and which patients are the extreme ones."""
     extremes = [
         pl.DataFrame(rows).with_columns(patient_id=pl.lit(f"P0-000000{number}x"))
         for number, rows in enumerate(EXTREMES.values())
     ]
-    side = hold(study, pl.concat([make_records(study, 10), *extremes], how="diagonal"))
+    side = hold(study, pl.concat([make_records(study, 10), *extremes], how="diagonal"), device)
     return side, side.grouping.identifiers.str.contains("x").to_numpy()
 
 
-@pytest.fixture(scope="module", params=WORLDS)
+@pytest.fixture(scope="module", params=[(m, d) for m in WORLDS for d in DEVICES], ids="-".join)
 def world(request):
-    name, model = WORLDS[request.param]
+    (name, model), device = WORLDS[request.param[0]], torch.device(request.param[1])
     study = load_example(name, model=model)
-    holdings = hold(study, make_records(study, 10))
+    holdings = hold(study, make_records(study, 10), device)
     return study, holdings, design_exactly(holdings)
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
 def test_extreme_patients_add_their_own_bounded_vector_and_change_no_other(world, weights):
     study, holdings, blueprint = world
-    side, added = with_extremes(study)
+    side, added = with_extremes(study, holdings.device)
     sources = []
     for own in holdings, side:
         gradients = gradients_at(own, blueprint, WEIGHTS[weights])
@@ -107,12 +109,12 @@ def test_one_extreme_patient_moves_each_count_of_a_kind_by_at_most_its_bound(nam
 @pytest.mark.parametrize("weights", ["ordinary", "near-tied", "cancelling"])
 @torch.no_grad()
 def test_a_records_outputs_are_the_same_to_the_last_bit_without_the_others(world, weights):
-    study, _, blueprint = world
+    study, holdings, blueprint = world
     records = make_records(study, 40)
     kept = records["patient_id"].unique().sort()[1::3].implode()
     whole, part = (
-        hold(study, records),
-        hold(study, records.filter(pl.col("patient_id").is_in(kept))),
+        hold(study, records, holdings.device),
+        hold(study, records.filter(pl.col("patient_id").is_in(kept)), holdings.device),
     )
     outputs = []
     for side in whole, part:
@@ -122,7 +124,7 @@ def test_a_records_outputs_are_the_same_to_the_last_bit_without_the_others(world
             found = model(side.corpus, every)
         else:
             found = torch.cat([own.logits for own in model.score(side.corpus, every)], dim=1)
-        outputs.append(found.numpy()[side.grouping.identifiers.is_in(kept).to_numpy()[rows]])
+        outputs.append(found.cpu().numpy()[side.grouping.identifiers.is_in(kept).to_numpy()[rows]])
     np.testing.assert_array_equal(*outputs)
 
 

@@ -25,6 +25,7 @@ from epsilo.study.errors import EpsiloError
 
 from builders import (
     CPU,
+    DEVICES,
     MODELS,
     WEIGHTS,
     add_patient,
@@ -36,7 +37,6 @@ from builders import (
     make_study,
 )
 
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 REPORTS = make_reports(12)
 TEXT = REPORTS["text"][0]
 LABELS = {"site": "C50", "subsite": "C50.4", "histology": "8500", "laterality": "1"}
