@@ -1,5 +1,5 @@
 # Each target sets up what it needs in $(VENV).
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
@@ -87,9 +87,10 @@ wheels: | $(BIN)/pip
 image-study: wheels | $(ROOTFS)
 	$(PYTHON) tests/deploy/image_study.py $(ROOTFS)
 
+# Debian 14 is the first with Python 3.14. An older debootstrap knows it only by the script for sid.
 $(ROOTFS):
 	mkdir -p $(@D)
-	debootstrap --variant=minbase --include=python3-venv bookworm $@.draft
+	debootstrap --variant=minbase --include=python3-venv forky $@.draft "" sid
 	mv $@.draft $@
 
 $(BIN)/pip:

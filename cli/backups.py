@@ -26,7 +26,7 @@ Backup = Annotated[
 ]
 
 
-def _back_up(home: "Home", out: Path, by: str | None) -> None:
+def _back_up(home: Home, out: Path, by: str | None) -> None:
     from ..protocol.archive import back_up
 
     manifest = back_up(home, out, by=by)

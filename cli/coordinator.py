@@ -18,7 +18,7 @@ app = new_app("Run the host that aggregates.", example="epsilo coordinator statu
 Registry = Annotated[str, Argument(help="The registry's name.")]
 
 
-def _open(folder: Path) -> "CoordinatorHome":
+def _open(folder: Path) -> CoordinatorHome:
     from ..server.home import CoordinatorHome
 
     return CoordinatorHome(folder)

@@ -62,7 +62,7 @@ def approve(
     warn_if_idle(opened)
 
 
-def _say_review(review: "Review") -> None:
+def _say_review(review: Review) -> None:
     from ..console.terms import explain_protection, list_terms
     from ..study.guarantee import format_epsilon
 

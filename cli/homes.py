@@ -17,7 +17,7 @@ StudyName = Annotated[str, Argument(metavar="STUDY", help="The study's name.")]
 Verify = Annotated[bool, Option("--verify", help="Only say whether the log is intact.")]
 
 
-def say_log(home: "Home", *, verify: bool, json: bool, without: str = "") -> None:
+def say_log(home: Home, *, verify: bool, json: bool, without: str = "") -> None:
     intact = home.log.attest() if verify else None
     entries = [] if intact else home.log.verify()
     if json:
@@ -37,13 +37,13 @@ def say_log(home: "Home", *, verify: bool, json: bool, without: str = "") -> Non
     say(str(intact))
 
 
-def warn_if_idle(home: "Home") -> None:
+def warn_if_idle(home: Home) -> None:
     if not home.is_served():
         service = "registry run" if home.KIND == "registry" else "coordinator serve"
         warn(f"`epsilo {service}` is not running on {home.folder}, and no study moves without it.")
 
 
-def open_registry(folder: Path) -> "RegistryHome":
+def open_registry(folder: Path) -> RegistryHome:
     from ..client.home import RegistryHome
 
     return RegistryHome(folder)

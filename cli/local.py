@@ -43,15 +43,15 @@ _CAUSES = {
 @overload
 def open_source(
     paths: list[Path], mapping: Path | None, linkage: Path | None = None
-) -> "AbstractContextManager[Source]": ...
+) -> AbstractContextManager[Source]: ...
 @overload
 def open_source(
     paths: list[Path] | None, mapping: Path | None, linkage: Path | None = None
-) -> "AbstractContextManager[Source | None]": ...
+) -> AbstractContextManager[Source | None]: ...
 @contextmanager
 def open_source(
     paths: list[Path] | None, mapping: Path | None, linkage: Path | None = None
-) -> "Iterator[Source | None]":
+) -> Iterator[Source | None]:
     """Yield a source that shows its progress as it is read, or None if there are no paths."""
     from ..records.sources import Source
 
@@ -87,7 +87,7 @@ def check(
     say(f"\n{cost}")
 
 
-def say_summary(summary: "Summary") -> None:
+def say_summary(summary: Summary) -> None:
     say(f"{summary.patients:,} patients, {summary.records:,} records")
     if summary.left_out:
         causes = ", ".join(f"{n:,} {_CAUSES[cause]}" for cause, n in summary.left_out.items())
@@ -122,7 +122,7 @@ def say_summary(summary: "Summary") -> None:
     say_unused(summary.rejected, summary.skipped_files)
 
 
-def say_unused(rejected: "list[Rejection]", skipped_files: list[str]) -> None:
+def say_unused(rejected: list[Rejection], skipped_files: list[str]) -> None:
     unused = {"Values that are not used": rejected, "Files of no known format": skipped_files}
     for title, entries in unused.items():
         if entries:

@@ -67,7 +67,7 @@ def say_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     lines = [[" ".join(str(cell).split()) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        say("  ".join(map(str.ljust, line, widths)).rstrip())
+        say("  ".join(map(str.ljust, line, widths, strict=True)).rstrip())
 
 
 @contextmanager

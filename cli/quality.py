@@ -56,7 +56,7 @@ def find_folder(model: str, home: Path | None) -> Path:
     return find_model(open_registry(home), model).folder
 
 
-def open_model(model: str, home: Path | None, device: str) -> "Model":
+def open_model(model: str, home: Path | None, device: str) -> Model:
     folder = find_folder(model, home)
     from ..models.saved import load_model
 
@@ -64,8 +64,8 @@ def open_model(model: str, home: Path | None, device: str) -> "Model":
 
 
 def _read_cases(
-    model: "Model", source: "Source | None", home: Path | None, by: list[str] | None
-) -> "Cases":
+    model: Model, source: Source | None, home: Path | None, by: list[str] | None
+) -> Cases:
     if source is not None:
         from ..evaluation.cases import Cases
 
@@ -102,7 +102,7 @@ def evaluate(
     _say_survey(found) if isinstance(found, measurement.Survey) else _say_evaluation(found)
 
 
-def _say_survey(found: "Survey") -> None:
+def _say_survey(found: Survey) -> None:
     groups = {f"{by} {name}": own for by, all in found.groups.items() for name, own in all.items()}
     say_table(
         ["Task", "Among", "Patients", "Figures, with 95% intervals"],
@@ -114,7 +114,7 @@ def _say_survey(found: "Survey") -> None:
     )
 
 
-def _say_figures(tasks: "Mapping[str, Figures]", macro_f1: str = "Macro-F1") -> None:
+def _say_figures(tasks: Mapping[str, Figures], macro_f1: str = "Macro-F1") -> None:
     say_table(
         ["Task", "Accuracy", macro_f1, "Calibration error"],
         (
@@ -129,7 +129,7 @@ def _say_figures(tasks: "Mapping[str, Figures]", macro_f1: str = "Macro-F1") -> 
     )
 
 
-def _say_evaluation(found: "Evaluation") -> None:
+def _say_evaluation(found: Evaluation) -> None:
     largest = max(found.tasks.values(), key=lambda own: own.records)
     say(f"{largest.patients:,} patients, {largest.records:,} records, with 95% intervals\n")
     _say_figures(found.tasks)
@@ -264,7 +264,7 @@ def drift(
     _conclude(verdict, json, is_logged=home is not None)
 
 
-def _conclude(verdict: "Verdict", json: bool, *, is_logged: bool) -> None:
+def _conclude(verdict: Verdict, json: bool, *, is_logged: bool) -> None:
     if json:
         say_json(verdict)
     else:
@@ -273,7 +273,7 @@ def _conclude(verdict: "Verdict", json: bool, *, is_logged: bool) -> None:
     raise typer.Exit(0 if verdict.passed else 1)
 
 
-def say_verdict(verdict: "Verdict") -> None:
+def say_verdict(verdict: Verdict) -> None:
     for check in verdict.checks:
         if check.result != "passed":
             say(f"{check.result.capitalize()} ({check.gate}): {check.subject}: {check.finding}.")

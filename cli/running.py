@@ -40,7 +40,7 @@ def running(log_format: str) -> Iterator[None]:
         yield
 
 
-def change_account(home: "Home", name: str, *, remove: bool, by: str | None) -> None:
+def change_account(home: Home, name: str, *, remove: bool, by: str | None) -> None:
     from ..console import accounts
 
     if remove:

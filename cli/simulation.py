@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from ..simulation.results import Results
 
-T = TypeVar("T")
 
 app = new_app()
 
@@ -197,7 +196,7 @@ def forecast(
         _say_frame(found.least_epsilon, size | ends, lambda e: words.get(e) or f"{e:g}")
 
 
-def _read_list(
+def _read_list[T](
     option: str, listed: str | None, read: Callable[[str], T], *, like: str = ""
 ) -> list[T] | None:
     if listed is None:
@@ -209,7 +208,7 @@ def _read_list(
 
 
 def _say_frame(
-    frame: "DataFrame",
+    frame: DataFrame,
     titles: dict[str, str],
     show: Callable[[Any], str] = lambda figure: "undefined" if figure is None else f"{figure:.3f}",
 ) -> None:
@@ -224,7 +223,7 @@ def _say_frame(
     say_table(titles.values(), ([write(c, row[c]) for c in titles] for row in frame.to_dicts()))
 
 
-def _say_results(results: "Results", folder: Path) -> None:
+def _say_results(results: Results, folder: Path) -> None:
     from ..models.quality import TITLES
     from ..simulation.tables import tabulate_references
 

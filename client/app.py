@@ -17,7 +17,6 @@ from ..protocol.messages import (
     Head,
     Inquiry,
     Introduction,
-    M,
     Reply,
     Request,
     Round,
@@ -26,6 +25,7 @@ from ..protocol.messages import (
     unpack,
 )
 from ..study.errors import EpsiloError
+from ..study.frozen import Frozen
 
 _logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def build_app(
     return app
 
 
-def _read(content: RecordDict, kind: type[M]) -> tuple[M, NDArray | None]:
+def _read[M: Frozen](content: RecordDict, kind: type[M]) -> tuple[M, NDArray | None]:
     try:
         return unpack(content, kind)
     except ValueError:

@@ -58,7 +58,7 @@ class RegistryHome(Home):
     MADE_BY = "epsilo registry join"
 
     @classmethod
-    def establish(cls, folder: Path, name: str, policy: Policy) -> "RegistryHome":
+    def establish(cls, folder: Path, name: str, policy: Policy) -> RegistryHome:
         home = cls.create(folder, name, {"policy": policy.model_dump_json()})
         home.set_policy()
         return home

@@ -79,7 +79,7 @@ def count_rows(home: RegistryHome, number: int) -> int:
     try:
         read_metadata(path := folder / PATIENTS)
         return sum(read_metadata(path := piece).num_rows for piece in list_pieces(folder))
-    except (OSError, ArrowException):
+    except OSError, ArrowException:
         raise EpsiloError(
             f"{path} is missing or damaged. Restore the home from a backup."
         ) from None

@@ -41,7 +41,7 @@ def _describe(folder: Path) -> Shelved:
         record = json.loads((folder / "model.json").read_bytes())
         name, kind = record["study"]["name"], record["provenance"]["kind"]
         return Shelved(name, record["sha256"], kind, folder)
-    except (OSError, ValueError, LookupError, TypeError):
+    except OSError, ValueError, LookupError, TypeError:
         raise EpsiloError(f"{folder}: This is no whole model. Copy it again.") from None
 
 

@@ -98,7 +98,7 @@ class _Door:
             response = await endpoint(request)
         except HTTPException as error:
             response = self._explain(request, error.status_code, error.detail)
-        except (ClientDisconnect, FormParserError):
+        except ClientDisconnect, FormParserError:
             response = self._explain(request, 400, "Nothing was changed: the form is not whole.")
         except Exception as error:
             expected = isinstance(error, EpsiloError)

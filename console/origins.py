@@ -20,7 +20,7 @@ class Origins:
     """Like `https://console.example.org`."""
 
     @classmethod
-    def behind(cls, url: str | None) -> "Origins":
+    def behind(cls, url: str | None) -> Origins:
         if url is None:
             return cls()
         scheme, _, host = url.lower().removesuffix("/").partition("://")

@@ -43,7 +43,7 @@ class Results(BaseModel, frozen=True):
 def read_results(model: Path) -> Results:
     try:
         return Results.model_validate_json((model / "model.json").read_bytes())
-    except (OSError, ValidationError):
+    except OSError, ValidationError:
         raise EpsiloError(f"{model}: The model is damaged. Restore it.") from None
 
 

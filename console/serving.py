@@ -76,7 +76,7 @@ def _bind(address: str) -> socket.socket:
     try:
         both = host == "::" and socket.has_dualstack_ipv6()
         return socket.create_server((host, port), family=family, dualstack_ipv6=both)
-    except (OSError, UnicodeError, TypeError):
+    except OSError, UnicodeError, TypeError:
         raise EpsiloError(
             f"Cannot serve the console on {address}. Free the port, or give --console another "
             "address of this machine, or off."

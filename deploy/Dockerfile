@@ -1,6 +1,6 @@
 # Targets: registry and coordinator. Build from the repository's root; see docs/deploy.md.
-# BASE is any Debian-like image with python3, at 3.11 or newer, and its venv module.
-ARG BASE=python:3.11-slim-bookworm
+# BASE is any Debian-like image with python3, at 3.14, and its venv module.
+ARG BASE=python:3.14-slim-trixie
 
 FROM ${BASE} AS build
 # The torch of pip's usual index brings CUDA with it. For a smaller image, give PyTorch's CPU index.

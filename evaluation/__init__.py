@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from .prediction import Predictor
 
 
-def load(folder: str | Path, *, device: str = "auto") -> "Predictor":
+def load(folder: str | Path, *, device: str = "auto") -> Predictor:
     """Open a saved model, to code reports with."""
     from ..models.saved import load_model
     from .prediction import Predictor

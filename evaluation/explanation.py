@@ -69,7 +69,7 @@ def _highlight(model: Model, text: str, row: dict) -> tuple[list[_Span], list[li
     names, pieces = list(model.study.tasks), _WORD.split(text[:_LONGEST])
     words = pieces[1::2]
     hashed = hash_words(pl.Series(words, dtype=pl.String))
-    stems = np.append(hashed.ids, -1)[hashed.starts[:-1]].tolist()
+    stems = np.pad(hashed.ids, (0, 1), constant_values=-1)[hashed.starts[:-1]].tolist()
     places = {stem: place for place, stem in enumerate(dict.fromkeys(stems))}
     probes = np.array([places[s] * min(_PROBES, len(places)) // len(places) for s in stems], int)
     weights = _weigh(model, pieces, probes, row)

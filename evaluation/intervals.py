@@ -33,7 +33,7 @@ class Proportion:
     def trials(self) -> float:
         return self.hits + self.misses
 
-    def flawless(self) -> "Proportion":
+    def flawless(self) -> Proportion:
         """Return as many trials, with no miss."""
         return replace(self, hits=self.trials, misses=0)
 

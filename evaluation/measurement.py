@@ -159,7 +159,7 @@ def _measure(outcomes: Outcomes, field: int, rows: Rows) -> Measured:
         figures["macro_f1_codes"] = len(hits)
     right, confidences = (a[rows, field][counted] for a in (outcomes.right, outcomes.confidences))
     groups = np.array_split(np.argsort(confidences, kind="stable"), CALIBRATION_GROUPS)
-    gaps = np.array([(right[own] - confidences[own]).sum() for own in groups])
+    gaps = np.array([(right[own] - confidences[own]).sum() for own in groups], float)
     luck = np.array([right[own].var() * len(own) + 0.5 if len(own) else 0 for own in groups])
     figures["calibration_error"] = estimate_calibration_error(gaps, luck * clustering, len(right))
     return Measured.model_validate(sizes | figures)

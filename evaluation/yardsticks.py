@@ -44,7 +44,7 @@ class Findings:
         codes = csr_array(vstack([own.codes for own in pieces], format="csr"))
         return cls(np.concatenate([own.numbers for own in pieces]), codes)
 
-    def __getitem__(self, records: Indices) -> "Findings":
+    def __getitem__(self, records: Indices) -> Findings:
         return Findings(self.numbers[records], self.codes[records])
 
 

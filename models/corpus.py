@@ -69,7 +69,7 @@ class Corpus:
             return _pack(cut_subwords(self.study.attachments.tokenizer or "", self.texts))
 
         lengths, ids = np.split(self._keep("subwords", cut), [len(self.texts)])
-        return Tokens(ids, np.cumsum(np.append(0, lengths), dtype=np.int64))
+        return Tokens(ids, np.cumsum(np.pad(lengths, (1, 0)), dtype=np.int64))
 
     def assume_subwords(self, tokens: Tokens) -> None:
         """Take `tokens` for what the tokenizer would give, before they are first needed."""

@@ -30,7 +30,7 @@ def write_exhibits(study: Study, coder: Coder, folder: Path) -> None:
         figure.savefig(folder / f"{name}.png", dpi=130)
 
 
-def _list_exhibits(study: Study, coder: Coder) -> Iterator[tuple[str, pl.DataFrame, "Figure"]]:
+def _list_exhibits(study: Study, coder: Coder) -> Iterator[tuple[str, pl.DataFrame, Figure]]:
     if isinstance(coder, Tabulation):
         for name, task in study.tasks.items():
             table = coder.tabulate(name)
@@ -82,7 +82,7 @@ def trace_curves(coder: Composite, head: SurvivalHead) -> pl.DataFrame:
     )
 
 
-def _new_figure(height: float) -> "Figure":
+def _new_figure(height: float) -> Figure:
     from matplotlib.figure import Figure
 
     return Figure(figsize=(9, height), layout="constrained")
@@ -95,7 +95,7 @@ def _plain(*parts: object) -> str:
     )
 
 
-def _draw_panels(title: str, count: int, total: int) -> tuple["Figure", list]:
+def _draw_panels(title: str, count: int, total: int) -> tuple[Figure, list]:
     across = min(count, 4 if count > 6 else 3)
     down = -(-count // across)
     figure = _new_figure(1.2 + 2.1 * down)
@@ -109,7 +109,7 @@ def _draw_panels(title: str, count: int, total: int) -> tuple["Figure", list]:
     return figure, panels
 
 
-def _draw_curves(title: str, table: pl.DataFrame) -> "Figure":
+def _draw_curves(title: str, table: pl.DataFrame) -> Figure:
     """Those that are best known come first."""
     by = table.columns[: table.columns.index("time")]
     groups = table.partition_by(by) if by else [table]
@@ -131,7 +131,7 @@ def _draw_curves(title: str, table: pl.DataFrame) -> "Figure":
     return figure
 
 
-def _draw_counts(title: str, table: pl.DataFrame) -> "Figure":
+def _draw_counts(title: str, table: pl.DataFrame) -> Figure:
     """A panel for each of the largest groups of the first column, along the second."""
     *by, _, _, _ = table.columns
     across, lines = by[min(1, len(by) - 1)], by[2:]
@@ -155,7 +155,7 @@ def _draw_counts(title: str, table: pl.DataFrame) -> "Figure":
     return figure
 
 
-def _draw_ratios(title: str, ratios: pl.DataFrame) -> "Figure":
+def _draw_ratios(title: str, ratios: pl.DataFrame) -> Figure:
     shown = ratios.sort(pl.col("over_range").log().abs(), descending=True).head(_MOST_RATIOS)
     shown = shown.sort("over_range")
     panel = (figure := _new_figure(1.4 + 0.25 * len(shown))).subplots()

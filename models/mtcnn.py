@@ -49,7 +49,7 @@ class ConvolutionalCoder(DeepCoder):
         products, places = self._multiply_tokens(present)
 
         lengths = np.zeros(len(present))
-        vectors = self.lexicon.weight.detach()[np.flatnonzero(present)]
+        vectors = self.lexicon.weight.detach()[torch.from_numpy(present)]
         lengths[present] = vectors.double().norm(dim=1).cpu()
 
         def read(record: int, dropout: Dropout) -> Reading:

@@ -135,7 +135,7 @@ def unpack_model(packed: Packed, folder: Path, device: str) -> Model:
             raise ValueError
         coder = build_coder(record.study, record.blueprint)
         coder.load_state_dict(safetensors.torch.load(packed.weights))
-    except (ValueError, LookupError, TypeError, RuntimeError, SafetensorError):
+    except ValueError, LookupError, TypeError, RuntimeError, SafetensorError:
         raise EpsiloError(
             f"{folder}: The model's files are damaged, or have been edited. Copy them again."
         ) from None

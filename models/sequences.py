@@ -107,7 +107,7 @@ class LabelAttention(nn.Module):
         values = values + _STATE_SHARE * standardise(states) / _POOLED_LENGTH
         contexts: list[Tensor] = []
         for level, parents in zip(self._levels, [None, *self._parents], strict=True):
-            own = queries[level]
+            own = queries[torch.from_numpy(level)]
             own = own if parents is None else own + _PARENT_SHARE * contexts[-1][parents]
             contexts.append((_MATCH * own @ values.T).softmax(dim=1) @ values)
-        return self.gain * (queries * torch.cat(contexts)[self._order]).sum(dim=1)
+        return self.gain * (queries * torch.cat(contexts)[torch.from_numpy(self._order)]).sum(dim=1)

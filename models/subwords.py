@@ -41,7 +41,7 @@ def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[NDArray[np.uint32]]:
     try:
         encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
-    except (KeyboardInterrupt, SystemExit):
+    except KeyboardInterrupt, SystemExit:
         raise
     except BaseException:  # a panic in Rust is no `Exception`
         if len(texts) == 1:

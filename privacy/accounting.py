@@ -104,7 +104,7 @@ def _is_plain(event: Event) -> bool:
     return event.distribution == "gaussian" and event.sampling_rate == 1
 
 
-def privacy_loss(exposure: Exposure, *, delta: float) -> "PrivacyLossDistribution":
+def privacy_loss(exposure: Exposure, *, delta: float) -> PrivacyLossDistribution:
     """Return the pessimistic loss distribution."""
     from dp_accounting.pld import privacy_loss_distribution as pld
 
@@ -126,7 +126,7 @@ def _compose(exposure: Exposure, *, delta: float) -> float:
     return float(privacy_loss(exposure, delta=delta).get_epsilon_for_delta(delta))
 
 
-def _step(mechanism: Event, copies: int, interval: float) -> "PrivacyLossDistribution":
+def _step(mechanism: Event, copies: int, interval: float) -> PrivacyLossDistribution:
     from dp_accounting.pld import privacy_loss_distribution as pld
 
     sigma, q = mechanism.noise_multiplier, mechanism.sampling_rate

@@ -27,7 +27,7 @@ class Charge:
     mu_squared: float = 0.0
     slack: float = 0.0
 
-    def __add__(self, other: "Charge") -> "Charge":
+    def __add__(self, other: Charge) -> Charge:
         return Charge(self.mu_squared + other.mu_squared, self.slack + other.slack)
 
     def epsilon(self, delta: float) -> float:

@@ -59,7 +59,7 @@ class DeepGradients:
         for records in self._grouping.sizes[patients].tolist():
             gradient = list(map(merge_rows, next(by_record)))
             for _ in range(1, records):
-                gradient = list(map(merge_rows, map(add, gradient, next(by_record))))
+                gradient = list(map(merge_rows, map(add, gradient, next(by_record), strict=True)))
             if factor := clipper.factors(measure(gradient) / records).item():
                 total.add(gradient, factor / records)
             del gradient  # before the next is made

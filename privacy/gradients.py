@@ -127,7 +127,7 @@ class RecordGradients:
             opens = np.diff(owners, prepend=-1) != 0
             if carried is not None or not opens.all():
                 places = torch.from_numpy(np.cumsum(opens) - 1).to(sums[0].device)
-                begun = [rows.new_zeros(opens.sum(), rows.shape[1]) for rows in sums]
+                begun = [rows.new_zeros(int(opens.sum()), rows.shape[1]) for rows in sums]
                 for rows, earlier in zip(begun, carried or [], strict=False):
                     rows[0] = earlier
                 sums = [b.index_add_(0, places, rows) for b, rows in zip(begun, sums, strict=True)]

@@ -48,7 +48,7 @@ class Total:
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         sizes = [parameter.numel() for parameter in parameters]
         self._flat = zeros(sum(sizes), parameters[0].device)
-        self._places = list(map(Tensor.view_as, self._flat.split(sizes), parameters))
+        self._places = list(map(Tensor.view_as, self._flat.split(sizes), parameters, strict=True))
         self._deferred: dict[int, list[tuple[ScaledRows, float]]] = {}
 
     def add(self, gradient: Gradient, factor: float) -> None:
@@ -72,6 +72,6 @@ class Total:
         rows = np.concatenate([piece.rows for piece, _ in deferred])
         picks = np.concatenate([piece.picks for piece, _ in deferred])
         used = np.bincount(picks) > 0
-        table = deferred[0][0].table[np.flatnonzero(used)].double()
+        table = deferred[0][0].table[torch.from_numpy(np.flatnonzero(used))].double()
         mix = csr_array((scales, (rows, used.cumsum()[picks] - 1)), (len(place), len(table)))
         place.addmm_(to_tensor(mix, place.device), table)

@@ -6,7 +6,6 @@ loss scaled by its batch). So it is used only where it agrees with autograd, one
 
 import copy
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -61,7 +60,7 @@ def _opacus_agrees(model: nn.Module, loss: Loss, examples: Examples, records: In
         # Two sizes, lest the batch be mistaken for another axis of the same length.
         return all(
             _close(_flatten(hooked, examples, records[rows]), expected[rows])
-            for rows in (np.arange(len(records)), np.array([0, len(records) - 1, 0]))
+            for rows in ([*range(len(records))], [0, len(records) - 1, 0])
         )
     except Exception:  # Opacus has no one error for a module that it cannot handle
         return False

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Annotated, TypeVar
+from typing import IO, Annotated
 
 from pydantic import AfterValidator, AwareDatetime
 
@@ -27,8 +27,6 @@ FORMAT = 1
 _MANIFEST = "epsilo-backup.json"
 _LEFT_OUT = ("cache", "noise", "lost+found", LOCK, _MANIFEST)
 _ANOTHER = "Copy it again, or use another backup."
-
-H = TypeVar("H", bound=Home)
 
 
 def _check_name(name: str) -> str:
@@ -100,7 +98,7 @@ def _list_files(home: Home) -> Iterator[str]:
         yield from ((place / name).as_posix() for name in files)
 
 
-def restore(
+def restore[H: Home](
     kind: type[H], backup: str | Path | None, folder: str | Path, settle: Callable[[H], None]
 ) -> H:
     """Unpack a backup into a new or empty folder, which is no home until `settle` has passed.
@@ -125,7 +123,7 @@ def restore(
     return kind(folder)
 
 
-def _settle(home: H, settle: Callable[[H], None]) -> None:
+def _settle[H: Home](home: H, settle: Callable[[H], None]) -> None:
     with closing(home.database), home.locked(), home.database.transaction():
         settle(home)
         # An account may have been removed since, or its password changed.
@@ -152,7 +150,7 @@ def _unpack(backup: Path, kind: type[Home], folder: Path) -> None:
             for place in dict.fromkeys(manifest.files):
                 with archive.open(place) as source:
                     _copy(source, folder, place)
-        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, RuntimeError, OSError):
+        except zipfile.BadZipFile, KeyError, ValueError, EOFError, RuntimeError, OSError:
             raise EpsiloError(
                 f"{backup}: Not a whole backup: {place} is damaged or missing. {_ANOTHER}"
             ) from None

@@ -67,7 +67,7 @@ class Credentials(Frozen):
             raise EpsiloError(f"{path}: {error.strerror}. {remedy}") from None
         except InvalidSignature:
             raise EpsiloError(f"{path}: Another coordinator issued this. {remedy}") from None
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise EpsiloError(f"{path}: Not a whole invitation or certificate. {remedy}") from None
         if (end := certificate.not_valid_after_utc) < datetime.now(UTC):
             raise EpsiloError(f"{path}: This expired on {end:%Y-%m-%d at %H:%M} UTC. {remedy}")
@@ -145,7 +145,7 @@ def load_certificate(text: str) -> x509.Certificate:
 def is_issued_by(certificate: x509.Certificate, authority: str) -> bool:
     try:
         certificate.verify_directly_issued_by(load_certificate(authority))
-    except (InvalidSignature, ValueError, TypeError):
+    except InvalidSignature, ValueError, TypeError:
         return False
     return True
 

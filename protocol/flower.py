@@ -10,6 +10,7 @@ os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # the other also asks for 
 import logging
 import secrets
 import time
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -81,6 +82,19 @@ class BareGrid(Grid):
         ttl: float | None = None,
     ) -> Message:
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    @abstractmethod
+    def take_replies(self, message_ids: Iterable[str]) -> Iterable[Message]: ...
+
+    def pull_messages(
+        self,
+        reply_to_message_ids: Iterable[str] | None = None,
+        *,
+        message_ids: Iterable[str] | None = None,
+    ) -> Iterable[Message]:
+        if (awaited := reply_to_message_ids if message_ids is None else message_ids) is None:
+            raise ValueError("Name the messages whose replies are wanted")
+        return self.take_replies(awaited)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

@@ -2,7 +2,7 @@
 
 import time
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +18,6 @@ from .identity import Digest, Identity, Label, Member, Signature, digest
 
 DTYPES = ("<f4", "<u4", "<u8", "|u1")
 LEAST_REACH = 0.01
-
-M = TypeVar("M", bound=Frozen)
 
 
 class Proposal(Frozen):
@@ -189,7 +187,7 @@ def unpack_raw(content: RecordDict) -> tuple[bytes, Array | None]:
     raise ValueError("Not a message of this protocol")
 
 
-def unpack(content: RecordDict, model: type[M]) -> tuple[M, NDArray | None]:
+def unpack[M: Frozen](content: RecordDict, model: type[M]) -> tuple[M, NDArray | None]:
     """Return a message's validated body and its array, or raise `ValueError`."""
     body, array = unpack_raw(content)
     if array is not None and array.dtype not in DTYPES:

@@ -108,7 +108,7 @@ class LinkGrid(BareGrid):
             self._board.post(self, message)
         return identifiers
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+    def take_replies(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return self._board.collect(self, set(message_ids))
 
     def close(self) -> None:

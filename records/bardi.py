@@ -61,7 +61,7 @@ def _load(path: Path, shape: Any) -> Any:
     with open_stored(path) as file:
         try:
             return TypeAdapter(shape).validate_python(json.loads(file.read(_MAX_BYTES)))
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise EpsiloError(f"{path}: This is not as BARDI writes it. Copy it again.") from None
 
 

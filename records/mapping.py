@@ -39,7 +39,7 @@ class Mapping(Frozen):
     def _check_encoding(cls, encoding: str | None) -> str | None:
         try:
             io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
-        except (LookupError, ValueError):
+        except LookupError, ValueError:
             raise ValueError('Unknown encoding. Give one like "utf-8" or "cp1252"') from None
         return encoding
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import lxml.etree as etree
 
@@ -13,7 +13,7 @@ from ..study.files import open_bytes
 from ..study.names import column_key
 from ..study.pieces import Rejection, Table, Wanted, tabulate
 
-Element: TypeAlias = Any
+type Element = Any
 
 MAX_PATIENT = 50_000_000
 """Bytes in one patient's element. An abstract has about 8,000 for each tumor."""

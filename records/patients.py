@@ -28,7 +28,7 @@ class Grouping:
     starts: Indices
 
     @classmethod
-    def of(cls, identifiers: pl.Series) -> tuple["Grouping", Indices]:
+    def of(cls, identifiers: pl.Series) -> tuple[Grouping, Indices]:
         """Group records by their `identifiers`, and return the order that puts them in groups."""
         groups = (
             pl.DataFrame({"patient": identifiers})
@@ -75,7 +75,7 @@ class Patients:
     targets: pl.DataFrame = field(default_factory=pl.DataFrame)
     """Under a task's name, what a label cannot hold: the time, or all of the codes."""
 
-    def select(self, records: Indices) -> "Patients":
+    def select(self, records: Indices) -> Patients:
         """Return only `records`."""
         identifiers = self.grouping.identifiers.gather(self.grouping.owners[records])
         frames = (take_rows(frame, records) for frame in (self.inputs, self.targets))

@@ -54,7 +54,7 @@ class Source:
         *more: str | Path,
         mapping: str | Path | None = None,
         linkage: str | Path | None = None,
-    ) -> "Source":
+    ) -> Source:
         loaded = None if mapping is None else load_mapping(mapping)
         return cls(
             tuple(map(Path, (path, *more))), loaded, None if linkage is None else Path(linkage)

@@ -71,7 +71,7 @@ class SpooledTexts:
         for first in range(0, len(self), _TEXTS_AT_ONCE):
             yield from self.slice(first, _TEXTS_AT_ONCE)
 
-    def gather(self, records: NDArray[np.int64]) -> "SpooledTexts":
+    def gather(self, records: NDArray[np.int64]) -> SpooledTexts:
         return SpooledTexts(self.spool, self.spans[records])
 
     def slice(self, first: int, length: int) -> pl.Series:

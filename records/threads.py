@@ -3,17 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import polars as pl
 
 _MOST_THREADS = 4
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def map_ahead(work: Callable[[T], R], pieces: Iterable[T]) -> Iterator[R]:
+def map_ahead[T, R](work: Callable[[T], R], pieces: Iterable[T]) -> Iterator[R]:
     """Like `map`. An executor's own would take every piece into memory before it began."""
     threads = min(_MOST_THREADS, pl.thread_pool_size())
     begun: deque[Future[R]] = deque()

@@ -42,7 +42,7 @@ class Tokens:
     starts: Indices
 
     @classmethod
-    def join(cls, ids: list[NDArray[np.int32]], lengths: list[Indices]) -> "Tokens":
+    def join(cls, ids: list[NDArray[np.int32]], lengths: list[Indices]) -> Tokens:
         return cls(
             np.concatenate([np.empty(0, np.int32), *ids]),
             np.cumsum(np.concatenate([[0], *lengths]), dtype=np.int64),
@@ -58,7 +58,7 @@ class Tokens:
         """Return the text of each token."""
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
-    def pieces(self) -> Iterator[tuple[slice, "Tokens"]]:
+    def pieces(self) -> Iterator[tuple[slice, Tokens]]:
         """Yield the texts a few hundred at a time, and always at least one piece."""
         for first in range(0, max(1, len(self)), _TEXTS_AT_ONCE):
             starts = self.starts[first : first + _TEXTS_AT_ONCE + 1]

@@ -38,7 +38,7 @@ class CoordinatorHome(Home):
     MADE_BY = "epsilo coordinator init"
 
     @classmethod
-    def establish(cls, folder: str | Path, address: str) -> "CoordinatorHome":
+    def establish(cls, folder: str | Path, address: str) -> CoordinatorHome:
         """Make a home for a coordinator that registries will reach at `address`."""
         authority = Authority.create()
         settings = {

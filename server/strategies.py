@@ -65,7 +65,7 @@ class _Roster(flower.BareGrid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         raise ValueError("A strategy may not send messages of its own")
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+    def take_replies(self, message_ids: Iterable[str]) -> Iterable[Message]:
         raise ValueError("A strategy may not send messages of its own")
 
 
@@ -169,7 +169,7 @@ def _remember(strategy: object) -> dict[str, NDArray]:
         if type(kept) in _FORMS and (not isinstance(kept, list | dict | ArrayRecord) or len(kept)):
             try:
                 array = np.array(_FORMS[type(kept)][0](kept))
-            except (KeyError, ValueError):
+            except KeyError, ValueError:
                 continue
             if array.dtype.kind in "fi":
                 memory[f"{type(kept).__name__} {name}"] = array

@@ -82,13 +82,13 @@ class _Canaries:
         long = replace(self._sum, rows=self._sum.rows * (_LENGTH * bound))
         return long(patients, bound=bound, rule=rule)
 
-    def count(self, statistic: Statistic) -> "_Canaries":
+    def count(self, statistic: Statistic) -> _Canaries:
         return self
 
-    def gradients(self, blueprint: str, keys: Keys) -> "_Canaries":
+    def gradients(self, blueprint: str, keys: Keys) -> _Canaries:
         return self
 
-    def appraise(self, statistic: Statistic, blueprint: str, keys: Keys) -> "_Canaries":
+    def appraise(self, statistic: Statistic, blueprint: str, keys: Keys) -> _Canaries:
         return self
 
 

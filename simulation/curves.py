@@ -21,7 +21,9 @@ _SCATTERS = 20  # for each draw
 _TAIL = 0.05
 
 
-def _predict(shape: Numbers, power: float, size: ArrayLike, noise: ArrayLike) -> Numbers:
+def _predict(
+    shape: Numbers, power: float, size: Numbers | float, noise: Numbers | float
+) -> Numbers:
     """`size` is relative to the pilot's largest, and `gain` is what its last doubling brought."""
     clean, gain, floor, middle, steepness = shape
     ceiling = np.minimum(1, clean + gain * (1 - np.power(size, -power)) / (2**power - 1))

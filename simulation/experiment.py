@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,8 +22,6 @@ from .outline import Score
 from .scenarios import Population
 from .varying import Changes
 from .virtual import Trained
-
-T = TypeVar("T")
 
 
 class Experiment(Protocol):
@@ -83,7 +81,7 @@ Configure = Callable[[Changes], Experiment]
 class Memo(dict[Hashable, Any]):
     """What one process has worked out, refusals too. Another process gets it empty."""
 
-    def recall(self, key: Hashable, make: Callable[[], T]) -> T:
+    def recall[T](self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self:
             try:
                 self[key] = make()

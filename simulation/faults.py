@@ -58,7 +58,7 @@ class _Reversed:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.sound, name)
 
-    def gradients(self, *given: Any) -> "_Reversed":
+    def gradients(self, *given: Any) -> _Reversed:
         return _Reversed(self.sound.gradients(*given))
 
     def __call__(self, *given: Any, **named: Any) -> Vector:

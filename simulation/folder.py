@@ -6,15 +6,12 @@
 import json
 import shutil
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import BaseModel
 
 from ..records.drafts import replacing, require_unused
 from ..study.errors import EpsiloError
 from .outline import FORMAT, Entry, Finished, Outline
-
-M = TypeVar("M", bound=BaseModel)
 
 _OUTLINE = "sweep.json"
 
@@ -99,7 +96,7 @@ def _write(content: BaseModel, path: Path) -> None:
         draft.write_text(content.model_dump_json(indent=1), encoding="utf-8")
 
 
-def _read(model: type[M], path: Path, remedy: str) -> M:
+def _read[M: BaseModel](model: type[M], path: Path, remedy: str) -> M:
     try:
         written = json.loads(path.read_bytes())
         if written["format"] > FORMAT:
@@ -107,5 +104,5 @@ def _read(model: type[M], path: Path, remedy: str) -> M:
         return model.model_validate(written)
     except OSError as error:
         raise EpsiloError(f"{path}: {error.strerror}. Check the file's permissions.") from None
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         raise EpsiloError(f"{path}: This file is damaged. {remedy}.") from None

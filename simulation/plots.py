@@ -6,7 +6,6 @@ import math
 import textwrap
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec
 
 import matplotlib
 import polars as pl
@@ -17,8 +16,6 @@ from ..models import quality
 from ..study.errors import EpsiloError, suggest
 from .results import Results
 from .tables import take_whole
-
-P = ParamSpec("P")
 
 TITLES = {"accuracy": "Accuracy", **quality.TITLES, "mean_error": "Mean error", "loss": "Loss"}
 TITLES["coverage"] = "Coverage at the target"
@@ -32,7 +29,7 @@ _COLORS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#00
 _STYLES = {"shared": (0, "o", "-"), "local": (1, "s", "--"), "central": (2, "^", "-.")}
 
 
-def _literally(plot: Callable[P, Figure]) -> Callable[P, Figure]:
+def _literally[**P](plot: Callable[P, Figure]) -> Callable[P, Figure]:
     """Matplotlib would read a user's text between dollar signs as mathematics."""
 
     @wraps(plot)

@@ -127,7 +127,7 @@ class Results:
             .select("noise", "epsilon", "epsilon_spent", *means, *self.varied)
         )
 
-    def plot(self, task: str | None = None, metrics: list[str] | None = None) -> "Figure":
+    def plot(self, task: str | None = None, metrics: list[str] | None = None) -> Figure:
         """Return a Matplotlib figure of one task, or of the mean over tasks."""
         from .plots import plot_tradeoff
 

@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self, TypedDict, TypeVar
+from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -15,8 +15,6 @@ from ..study.validation import validate
 from .folder import require_free
 from .scenarios import DropOuts, Fault, Registries, Share, Split
 from .varying import write_value
-
-T = TypeVar("T")
 
 OnProgress = Callable[[str, int, int], None]
 """Is told what is running, how many rounds are done, and how many there are in all."""
@@ -57,7 +55,9 @@ def _as_list(given: Any) -> Any:
     return [given] if isinstance(given, str | int | float) else given
 
 
-Some = Annotated[tuple[T, ...], BeforeValidator(_as_list), Field(min_length=1, max_length=100)]
+type Some[T] = Annotated[
+    tuple[T, ...], BeforeValidator(_as_list), Field(min_length=1, max_length=100)
+]
 
 
 class Grid(Frozen):

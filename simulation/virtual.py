@@ -46,7 +46,7 @@ class InProcessGrid(BareGrid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return [self._deliver(message) for message in messages]
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+    def take_replies(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [self._replies.pop(identifier) for identifier in message_ids]
 
     def _deliver(self, message: Message) -> str:

@@ -40,7 +40,7 @@ def fill_defaults(given: Any) -> Any:
 _NO_TRAINING = {"rounds": 0, "held_back": 0}
 
 
-def check_combination(study: "StudyFile") -> None:
+def check_combination(study: StudyFile) -> None:
     """Raise `ValueError` for parts that are each valid, but do not fit together."""
     if len({task.family for task in study.tasks.values()}) > 1:
         kinds = " and ".join(sorted({task.kind for task in study.tasks.values()}))
@@ -56,7 +56,7 @@ def check_combination(study: "StudyFile") -> None:
             raise ValueError(f"tasks.{name}.within: Say where inputs end, with data.events.before")
 
 
-def _check_columns(study: "StudyFile") -> None:
+def _check_columns(study: StudyFile) -> None:
     data = study.data
     taken = {column_key(data.patient)}
     for name in (*filter(None, [data.text] if not data.is_text_only else []), *data.table):
@@ -75,7 +75,7 @@ def _check_columns(study: "StudyFile") -> None:
         raise ValueError(f"data.categorical: There are over {_MOST_LEVELS:,} levels. List fewer")
 
 
-def _check_counts(study: "StudyFile") -> None:
+def _check_counts(study: StudyFile) -> None:
     data = study.data
     for name, task in study.tasks.items():
         for column in task.by:
@@ -94,7 +94,7 @@ def _check_counts(study: "StudyFile") -> None:
         raise ValueError("abstention: Counts never abstain. Remove this table")
 
 
-def _check_model(study: "StudyFile") -> None:
+def _check_model(study: StudyFile) -> None:
     data, model = study.data, study.model
     if not (data.text or data.table or data.events):
         raise ValueError("data.text: The study has no input. Name a column")

@@ -46,7 +46,7 @@ def require_built_in(configuration: str) -> str:
     try:
         if "model_type" not in json.loads(configuration, object_hook=check):
             raise TypeError
-    except (TypeError, RecursionError):
+    except TypeError, RecursionError:
         raise ValueError("This is no encoder's configuration") from None
     return configuration
 

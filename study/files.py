@@ -48,7 +48,7 @@ def open_stored(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             yield file
-    except (gzip.BadGzipFile, zlib.error, EOFError):
+    except gzip.BadGzipFile, zlib.error, EOFError:
         raise EpsiloError(f"{path}: Not a whole gzip file. Copy or export it again.") from None
     except OSError as error:
         raise EpsiloError(f"{path}: {error.strerror or error}. Check the path.") from None

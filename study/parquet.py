@@ -50,7 +50,7 @@ def _open(path: Path) -> Iterator[pq.ParquetFile]:
             yield pq.ParquetFile(
                 stored, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
             )
-        except (pa.ArrowException, OSError, ValueError, pl.exceptions.PolarsError):
+        except pa.ArrowException, OSError, ValueError, pl.exceptions.PolarsError:
             raise EpsiloError(f"{path}: Not a whole Parquet file. Export it again.") from None
 
 
@@ -86,7 +86,7 @@ def _as_text(wanted: Wanted, name: str, column: pl.Series) -> pl.Series | None:
         column = column.fill_nan(None)
     try:
         return column.cast(pl.String).fill_null("").rechunk()
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+    except pl.exceptions.PolarsError, pl.exceptions.PanicException:
         raise EpsiloError(
             f"{wanted.path}: Column {column.name!r} holds {column.dtype} that does not read as "
             "text. Export it as text, or leave it out."

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 import polars as pl
 
@@ -23,8 +22,6 @@ _CELL_SIZE = 16  # bytes that even a blank takes
 _PATIENT = column_key("patient_id")
 
 _logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -149,7 +146,7 @@ def limit_fields(table: Table) -> Table:
     return table
 
 
-def split_by_size(rows: Iterable[T], measure: Callable[[T], int]) -> Iterator[list[T]]:
+def split_by_size[T](rows: Iterable[T], measure: Callable[[T], int]) -> Iterator[list[T]]:
     """Yield lists of about `PIECE_SIZE`, and always at least one."""
     piece, size = [], 0
     for row in rows:

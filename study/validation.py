@@ -1,17 +1,15 @@
 """Turns pydantic's findings into one message that a user can act on."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from .errors import EpsiloError
 
-M = TypeVar("M", bound=BaseModel)
 
-
-def validate(model: type[M], given: Mapping[str, Any], *, source: object = None) -> M:
+def validate[M: BaseModel](model: type[M], given: Mapping[str, Any], *, source: object = None) -> M:
     """Return `given` as a `model`, or raise an error that names `source` and each bad key."""
     try:
         return model.model_validate(given)

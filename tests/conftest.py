@@ -11,6 +11,7 @@ from stock_flower import ISOLATED, is_isolated
 
 os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112 (gRPC's own spelling)
 os.environ["EPSILO_WITNESSES"] = "off"  # so that none is left in the user's own folder
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "120"  # seconds, after which a test that needs the hub skips
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")

@@ -98,7 +98,7 @@ class WatchedGrid(BareGrid):
                 self.replies[identifier] = reply
             yield identifier
 
-    def pull_messages(self, message_ids):
+    def take_replies(self, message_ids):
         return [self.replies.pop(i) for i in message_ids if i in self.replies]
 
 

@@ -75,7 +75,7 @@ def draw_reports(patients: pl.DataFrame, rng: np.random.Generator) -> pl.DataFra
     return reports.with_columns(
         number=number,
         kind=np.select([addendum, resection], ["addendum", "resection"], "biopsy"),
-        date=pl.Series(np.datetime64("2015-01-01") + days).cast(pl.String),
+        date=pl.Series(np.datetime64("2015-01-01") + days.astype("timedelta64[D]")).cast(pl.String),
     )
 
 
@@ -96,7 +96,7 @@ def _choose_within(
 ) -> pl.Series:
     lengths = np.array([len(of_site) for of_site in codes])
     listed = np.arange(lengths.max()) < lengths[site, None]
-    rank = _choose(listed * long_tail(lengths.max(), exponent), rng)
+    rank = _choose(listed * long_tail(listed.shape[1], exponent), rng)
     return pl.Series(codes).gather(site).list.get(pl.Series(rank))
 
 

@@ -107,7 +107,7 @@ def test_every_command_reads_messages_through_a_mapping(epsilo):
     reports = pl.read_csv("reports.csv", infer_schema=False)
     texts = reports["text"].str.replace_all("\n", r"\.br\ ")
     Path("in").mkdir()
-    Path("in/all.hl7").write_text("".join(map(hl7_message, reports["record"], texts)))
+    Path("in/all.hl7").write_text("".join(map(hl7_message, reports["record"], texts, strict=True)))
     reports.drop("text").rename({"record": "Path no", "patient_id": "Case"}).write_csv("links.csv")
     Path("ours.toml").write_text('[columns]\naccession = "Path no"\npatient_id = "Case"')
     ours = "--mapping ours.toml --linkage links.csv"

@@ -12,7 +12,7 @@ FOLLOWED = "epsilo", "python", "cd", "export"
 NOT_RUN = {
     *("docker", "helm", "kubectl", "apptainer", "sbatch", "ssh", "make", "pip", "ray"),
     *("flower-superlink", "flower-supernode", "flwr"),
-    *("alias", "cp", "install", "python3", "systemctl", "useradd"),  # these set up a host
+    *("alias", "cp", "install", "python3.14", "systemctl", "useradd"),  # these set up a host
 }
 """Programs that need more than a folder. So does all of PowerShell."""
 

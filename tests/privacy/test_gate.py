@@ -45,7 +45,7 @@ def release(plan, source=nothing, registries=1, **options):
 
 
 def is_normal(values, deviation):
-    return stats.kstest(values, "norm", args=(0, deviation)).pvalue > 1e-3
+    return stats.kstest(values, stats.norm(0, deviation).cdf).pvalue > 1e-3
 
 
 def test_noise_passes_at_the_right_scale_and_fails_at_five_percent_off():

@@ -24,6 +24,7 @@ int fcntl64(int file, int command, long argument) {
     return command == F_SETLK ? (errno = ERROR, ERROR ? -1 : 0)
                               : syscall(SYS_fcntl, file, command, argument);
 }
+__asm__(".globl fcntl; .set fcntl, fcntl64");  // SQLite calls one or the other
 """
 
 
