@@ -1,4 +1,4 @@
-"""Builds the CPU images with no network, and runs a study and a restore between them.
+"""Builds the images with no network, and runs a study and a restore between them.
 
     python tests/deploy/image_study.py ROOTFS
 
