@@ -13,6 +13,9 @@ from ..study.errors import EpsiloError
 Dropout = Callable[[Tensor, float], Tensor]
 
 _LENGTH = 8.0  # the longer, the more of a clipped gradient goes to the heads
+# On AMD, torch's usual products leave AVX-512 unused, and oneDNN is twice as fast. With only AVX2
+# it is a fifth slower.
+_PREFERS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _WORTH_ONEDNN = 8  # rows and columns
 
 
@@ -56,9 +59,9 @@ def standardise(vectors: Tensor) -> Tensor:
 
 
 def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return what `linear` does, through oneDNN where it applies. On AMD that is twice as fast."""
+    """Return what `linear` does, through oneDNN where that is faster."""
     rows = inputs.flatten(end_dim=-2)
-    applies = inputs.is_cpu and mkldnn.is_available() and mkldnn.enabled
+    applies = _PREFERS_ONEDNN and inputs.is_cpu and mkldnn.is_available() and mkldnn.enabled
     large = min(len(rows), *weight.shape) >= _WORTH_ONEDNN
     if not (applies and large) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(inputs, weight, bias)

@@ -33,6 +33,7 @@ def flatten(tensors):
 
 @pytest.mark.parametrize("bound", [0.01, 1e3])
 @pytest.mark.parametrize("kind", PLAIN)
+@pytest.mark.usefixtures("either_library")
 def test_the_sum_is_the_one_that_opacus_gives(kind, bound):
     reports = add_patient(make_reports(12), AWKWARD, site="C34")
     holdings = hold(make_study(model=PLAIN[kind]), reports)

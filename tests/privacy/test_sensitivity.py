@@ -157,6 +157,7 @@ def test_a_records_choices_are_the_same_to_the_last_bit_whoever_else_is_there(wo
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("filters", "codes", "embedding"), [(6, 2, 8), (7, 5, 99), (33, 7, 40)])
+@pytest.mark.usefixtures("either_library")
 def test_a_patient_who_shifts_the_others_in_their_batch_changes_none_of_them(
     filters, codes, embedding, precision
 ):
