@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import polars as pl
 
+from ..protocol.storage import is_there
 from ..records.drafts import replacing, scratch_folder
 from ..records.identifiers import stems
 from ..records.intake import MARKS, PART, PATIENT, Intake
@@ -157,7 +158,7 @@ def _register(home: RegistryHome, about: About) -> int:
 
 def recover_imports(home: RegistryHome) -> None:
     """Take back the imports that a restored ledger does not know. Call it in a transaction."""
-    while (folder := import_folder(home, latest_snapshot(home) + 1)).exists():
+    while is_there(folder := import_folder(home, latest_snapshot(home) + 1)):
         for (cohort,), own in read_stored(folder / PATIENTS).group_by(COHORT):
             assign_cohorts(home, own[PATIENT], cohort, refuse=None)  # it was accepted once
         _register(home, read_about(folder))

@@ -20,7 +20,7 @@ from ..study.files import open_stored
 from ..study.frozen import Frozen
 from ..study.validation import validate
 from .home import ACCOUNTS, LOCK, SECRET, UNSETTLED, Home, operator, prepare_folder
-from .storage import require_lasting
+from .storage import is_there, require_lasting
 
 FORMAT = 1
 
@@ -50,7 +50,7 @@ def back_up(home: Home, out: str | Path, *, by: str | None = None) -> Manifest:
     if out.resolve().is_relative_to(home.folder.resolve()):
         raise EpsiloError(f"{out}: This would be lost with the home. Choose a place outside it.")
     made, others = datetime.now(UTC).replace(microsecond=0), home.OTHER_DATABASES
-    names = [home.DATABASE, *(name for name in others if (home.folder / name).exists())]
+    names = [home.DATABASE, *(name for name in others if is_there(home.folder / name))]
     home.log.verify()
     with scratch_folder(home.folder) as scratch, replacing(out) as draft:
         draft.touch(0o600)

@@ -13,7 +13,7 @@ from ..records.drafts import clear_scratch, replacing
 from ..study.errors import EpsiloError
 from . import log
 from .identity import Identity
-from .storage import holding, require_lasting, require_locks
+from .storage import holding, is_there, require_lasting, require_locks
 
 FORMAT = 1
 SECRET, LOCK = "identity.key", "service.lock"
@@ -65,7 +65,7 @@ class Home:
     @classmethod
     def exists(cls, folder: Path) -> bool:
         try:
-            return (folder / SECRET).exists()
+            return is_there(folder / SECRET)
         except OSError as error:
             raise EpsiloError(f"{folder}: {error.strerror}. Run this as its owner.") from None
 

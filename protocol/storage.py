@@ -81,6 +81,15 @@ def holding(
         yield
 
 
+def is_there(path: Path) -> bool:
+    """`Path.exists` would take a file for absent if its storage fails or forbids. This raises."""
+    try:
+        path.stat()
+    except FileNotFoundError, NotADirectoryError:
+        return False
+    return True
+
+
 def require_locks(folder: Path) -> None:
     """Take a lock as the ledger does, and see that another process cannot."""
 

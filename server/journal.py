@@ -17,6 +17,7 @@ from ..models.inheritance import inherit
 from ..models.saved import Packed, read_packed
 from ..privacy.accounting import state_provenance
 from ..protocol.messages import Proposal, Reply, Request, Round
+from ..protocol.storage import is_there
 from ..records.drafts import replacing
 from ..study.coders import has_frozen_weights
 from . import studies
@@ -75,7 +76,7 @@ class DurableJournal:
     def restore(self) -> Descent | None:
         for draft in self._folder.glob(".checkpoint*"):  # left by a kill
             draft.unlink()
-        if not self._checkpoint.exists():
+        if not is_there(self._checkpoint):
             return None
         with safetensors.safe_open(self._checkpoint, "numpy") as file:
             state = json.loads(file.metadata()["descent"])

@@ -10,6 +10,7 @@ import pytest
 from epsilo.client import enrolment
 from epsilo.protocol import storage
 from epsilo.protocol.archive import back_up
+from epsilo.protocol.home import Home
 from epsilo.study.errors import EpsiloError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its mounts")
@@ -92,3 +93,10 @@ def test_storage_that_ignores_or_lacks_locks_is_refused(tmp_path, error, cause):
     assert "cannot lock files" in run.stderr
     assert cause in run.stderr
     assert not list((tmp_path / "hub").iterdir())
+
+
+def test_a_home_that_cannot_be_reached_is_not_taken_for_absent(tmp_path):
+    (loop := tmp_path / "loop").symlink_to(loop)  # unlike permissions, this stops root too
+    assert not Home.exists(tmp_path / "absent")
+    with pytest.raises(EpsiloError, match="symbolic links"):
+        Home.exists(loop)
