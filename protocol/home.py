@@ -156,5 +156,5 @@ def operator(named: str | None = None) -> str:
     """Return who is deciding, for the log."""
     try:
         return named or getpass.getuser()
-    except KeyError, OSError:  # a container may run under a number with no name
+    except OSError:  # a container may run under a number with no name
         return "unnamed user"

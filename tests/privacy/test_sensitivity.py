@@ -99,6 +99,13 @@ def test_one_extreme_patient_moves_the_gradients_by_at_most_the_bound(world, ext
     require_bounded(*world[1:], extreme)
 
 
+@pytest.mark.parametrize("kind", ["mtcnn", "hisan", "lora", "all"])
+@pytest.mark.usefixtures("either_library")
+def test_neither_library_of_products_lets_an_extreme_patient_past_the_bound(kind):
+    holdings = hold(make_study(model=MODELS[kind]), REPORTS)
+    require_bounded(holdings, exact_blueprint(holdings), "very long")
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("family", [own for own in FAMILIES if own not in ("bert", "big_bird")])
 def test_no_other_family_of_encoders_lets_an_extreme_patient_past_the_bound(family):
